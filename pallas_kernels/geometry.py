@@ -1,0 +1,99 @@
+"""A tiled array as two index spaces: which result, and which element of that result's tile."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pallas_kernels.algebra import Operands, Shape, Tile, tile_counts, tile_lengths
+
+
+class Dim(NamedTuple):
+    """`size` steps, each `step` elements along array axis `axis`. It may run on into outer axes."""
+
+    size: int
+    axis: int
+    step: int
+
+
+class Strides(NamedTuple):
+    """How far one step along each dim moves in an operand's memory."""
+
+    kept: tuple[int, ...]
+    reduced: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """Each axis split into (tiles, elements of a tile), with neighbours merged where memory allows.
+
+    Rows, columns, middle axes, separate axes, the whole array and tiles all come out as this one
+    form. Neither list of dims is empty, and both are row-major.
+    """
+
+    shape: Shape
+    counts: Shape
+    kept: tuple[Dim, ...]
+    reduced: tuple[Dim, ...]
+    ragged: tuple[int, ...]
+    """The axes whose last tile reaches past the array."""
+
+    @classmethod
+    def of(cls, operands: Operands, tile: Tile) -> "Geometry":
+        shape = operands.shape
+        counts, lengths = tile_counts(shape, tile), tile_lengths(shape, tile)
+        ragged = tuple(axis for axis, n in enumerate(shape) if n % lengths[axis])
+        per_element = [shape, *(x.shape for x in operands.elementwise)]
+        per_tile = [counts, *(x.shape for x in (*operands.initial, *operands.captured))]
+
+        def merged(dims: Iterable[Dim], tile_shapes: Sequence[Shape]) -> tuple[Dim, ...]:
+            def strides(dim: Dim) -> list[int]:
+                return [dim.step * _stride(s, dim.axis) for s in per_element] + [
+                    _stride(s, dim.axis) for s in tile_shapes
+                ]
+
+            result: list[Dim] = []
+            for dim in dims:
+                if dim.size == 1:
+                    continue
+                if (
+                    result
+                    and not {dim.axis, result[-1].axis} & {*ragged}
+                    and strides(result[-1]) == [dim.size * stride for stride in strides(dim)]
+                ):
+                    dim = dim._replace(size=dim.size * result.pop().size)
+                result.append(dim)
+            return tuple(result) or (Dim(1, 0, 0),)
+
+        kept = merged((Dim(n, axis, lengths[axis]) for axis, n in enumerate(counts)), per_tile)
+        reduced = merged((Dim(n, axis, 1) for axis, n in enumerate(lengths)), ())
+        return cls(shape, counts, kept, reduced, ragged)
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.counts)
+
+    @property
+    def tile_size(self) -> int:
+        return math.prod(dim.size for dim in self.reduced)
+
+    def element_strides(self, shape: Shape) -> Strides:
+        """For an operand that broadcasts to the elements."""
+        kept, reduced = (
+            tuple(dim.step * _stride(shape, dim.axis) for dim in dims) for dims in (self.kept, self.reduced)
+        )
+        return Strides(kept, reduced)
+
+    def tile_strides(self, shape: Shape) -> Strides:
+        """For an operand that broadcasts to the tiles."""
+        kept = tuple(_stride(shape, dim.axis) if dim.size > 1 else 0 for dim in self.kept)
+        return Strides(kept, (0,) * len(self.reduced))
+
+    def coordinate_strides(self, axis: int) -> Strides:
+        """For the coordinate along a ragged axis."""
+        kept, reduced = (tuple(dim.step * (dim.axis == axis) for dim in dims) for dims in (self.kept, self.reduced))
+        return Strides(kept, reduced)
+
+
+def _stride(shape: Shape, axis: int) -> int:
+    return math.prod(shape[axis + 1 :]) if shape and shape[axis] > 1 else 0

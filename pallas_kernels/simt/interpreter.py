@@ -1,0 +1,92 @@
+"""A block's threads as a `jax.vmap`, in operations that JAX's GPU interpreter knows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.extend.core import Primitive
+from jax.interpreters import batching
+
+from pallas_kernels.algebra import Arrays
+from pallas_kernels.gpu import THREADS, WARP
+from pallas_kernels.simt.thread import Buffer, Thread
+
+_AXIS = "simt_thread"
+
+
+def map_threads(body: Callable[[Thread], None], refs: Sequence[Any]) -> None:
+    jax.vmap(lambda index: body(_Lane(index, refs)), axis_name=_AXIS)(jnp.arange(THREADS, dtype=jnp.uint32))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lane:
+    """Where a GPU would fault, a lane reaches past the ref's end, which the interpreter reports."""
+
+    index: jax.Array
+    refs: Sequence[Any]
+
+    def load(self, buffer: Buffer, starts: jax.Array, width: int, mask: jax.Array | None) -> jax.Array:
+        offsets, faulty = _address(buffer, starts, width, mask)
+        ref = self.refs[buffer.slot]
+        memory = ref[pl.ds(faulty.astype(jnp.int32), ref.shape[0])].reshape(-1)
+        return memory.at[offsets].get(mode="fill", fill_value=0)
+
+    def store(self, buffer: Buffer, starts: jax.Array, vectors: jax.Array, mask: jax.Array | None) -> None:
+        offsets, faulty = _address(buffer, starts, vectors.shape[-1], mask)
+        offsets, vectors = lax.all_gather((offsets, vectors), _AXIS)
+        values = jnp.zeros(buffer.size + 1, buffer.dtype).at[offsets].set(vectors, mode="drop")
+        written = jnp.zeros(buffer.size + 1, bool).at[offsets].set(True, mode="drop").at[-1].set(faulty)
+        _write_p.bind(self.refs[buffer.slot], values, written)
+
+    def read_from(self, source: jax.Array, values: Arrays, *, same_warp: bool) -> Arrays:
+        if same_warp:
+            source = self.index // WARP * WARP + source % WARP
+        return tuple(x[source] for x in lax.all_gather(values, _AXIS))
+
+
+def _address(buffer: Buffer, starts: jax.Array, width: int, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    live = True if mask is None else mask
+    faults = live & ((starts % width != 0) | (starts > buffer.size - width))
+    offsets = jnp.where(live, starts, buffer.size)[..., None] + jnp.arange(width, dtype=starts.dtype)
+    return offsets, lax.all_gather(faults, _AXIS).any()
+
+
+def _write(ref: Any, values: jax.Array, written: jax.Array) -> None:
+    """Writes run by run, so that the race detector sees exactly which elements a block touches."""
+    if ref.ndim != 1:  # The interpreter cannot flatten a ref.
+        ref[...] = jnp.where(written[:-1].reshape(ref.shape), values[:-1].reshape(ref.shape), ref[...])
+        return
+    positions = jnp.arange(written.size, dtype=jnp.int32)
+    sizes = [size for size in (1, 8, 64, 512) if size <= ref.shape[0]]
+
+    def first(mask: jax.Array, start: jax.Array | int) -> jax.Array:
+        return jnp.where(mask & (positions >= start), positions, written.size).min()
+
+    def copy(size: int, start: jax.Array, stop: jax.Array) -> jax.Array:
+        start = jnp.minimum(start, stop - size)
+        ref[pl.ds(start, size)] = lax.dynamic_slice_in_dim(values, start, size)
+        return start + size
+
+    def step(start: jax.Array) -> jax.Array:
+        stop = first(~written, start)
+        largest = sum((stop - start >= size).astype(jnp.int32) for size in sizes) - 1
+        return first(written, lax.switch(largest, [functools.partial(copy, size) for size in sizes], start, stop))
+
+    lax.while_loop(lambda start: start < written.size, step, first(written, 0))
+
+
+def _write_once(_: Any, args: Sequence[Any], dims: Any) -> tuple[list[Any], list[Any]]:
+    _write(*args)
+    return [], []
+
+
+# `vmap` refuses a write to a ref that its lanes share, even of a value that they all agree on.
+_write_p = Primitive("simt_write")
+_write_p.multiple_results = True
+_write_p.def_abstract_eval(lambda *_: [])
+batching.fancy_primitive_batchers[_write_p] = _write_once

@@ -1,0 +1,96 @@
+"""Runs a per-thread body inside a Pallas kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.algebra import Arrays
+from pallas_kernels.gpu import THREADS
+from pallas_kernels.simt import lowering
+from pallas_kernels.simt.interpreter import map_threads
+from pallas_kernels.simt.memory import Memory
+from pallas_kernels.simt.thread import Buffer, Thread, TracedThread
+
+_READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
+
+
+def launch(
+    body: Callable[[Thread, jax.Array, Any, tuple[Buffer, ...]], None],
+    inputs: Any,
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    *,
+    blocks: int,
+    name: str,
+    interpret: bool,
+) -> Arrays:
+    """Calls `body(thread, block, inputs, outputs)` on every thread, with buffers in place of arrays."""
+    arrays, tree = jax.tree.flatten(inputs)
+    buffers = [Buffer(slot, x.shape, x.dtype) for slot, x in enumerate((*arrays, *outputs))]
+
+    def kernel(*refs: Any) -> None:
+        block = lax.axis_index("block")
+        run_threads(
+            lambda thread: body(thread, block, tree.unflatten(buffers[: len(arrays)]), tuple(buffers[len(arrays) :])),
+            refs,
+            constant=len(arrays),
+            interpret=interpret,
+        )
+
+    # Offsets beyond 2^32 need 64-bit integers even where the caller has them switched off.
+    with jax.enable_x64(True):
+        results = plgpu.kernel(
+            kernel,
+            out_type=[jax.ShapeDtypeStruct((x.size,), x.dtype) for x in outputs],
+            grid=(blocks,),
+            grid_names=("block",),
+            kernel_name=name,
+            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+            interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        )(*(x.reshape(-1) for x in arrays))
+    return tuple(x.reshape(like.shape) for x, like in zip(results, outputs, strict=True))
+
+
+def run_threads(body: Callable[[Thread], None], refs: Sequence[Any], *, constant: int = 0, interpret: bool) -> None:
+    """Runs `body` on each thread of the calling warpgroup. Buffer slots count through `refs`.
+
+    Nothing writes to the first `constant` refs while the kernel runs. `body` may close over scalars.
+    """
+    if interpret:
+        return map_threads(body, refs)
+
+    traced = jax.make_jaxpr(lambda index: body(TracedThread(index)))(jax.ShapeDtypeStruct((), jnp.uint32))
+    scalars = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
+
+    def emit(_: Any, refs: Sequence[Any], scratch: Sequence[Any], scalars: Sequence[mgpu.FragmentedArray]) -> None:
+        memory = Memory(refs, constant, *scratch)
+        registers = iter(scalars)
+        consts = [
+            next(registers).registers if isinstance(x, jax.core.Tracer) else lowering.constant(np.asarray(x))
+            for x in traced.consts
+        ]
+        # Pallas cannot see these accesses, so it orders none of its own around them.
+        if not constant:
+            mgpu.warpgroup_barrier()
+        lowering.lower(traced.jaxpr, consts, [lowering.registers(memory.thread)], memory)
+        if not constant:
+            mgpu.warpgroup_barrier()
+
+    def call(*scratch: Any) -> None:
+        types = (
+            [_READ_ONLY] * constant + [plgpu.RefType()] * (len(refs) - constant),
+            [plgpu.RefType()] * len(scratch),
+            [plgpu.Layout.WG_SPLAT(())] * len(scalars),
+        )
+        plgpu.inline_mgpu(arg_types=types)(emit)(list(refs), list(scratch), scalars)
+
+    if words := lowering.scratch_words(traced.jaxpr):
+        pl.run_scoped(call, plgpu.SMEM((words * THREADS,), jnp.uint32))
+    else:
+        call()

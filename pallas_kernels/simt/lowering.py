@@ -1,0 +1,207 @@
+"""Turns a thread's jaxpr into MLIR.
+
+An array is a NumPy array of registers, so slices, reshapes and broadcasts cost no instruction.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, scf
+
+from pallas_kernels.gpu import dtype_obstacle
+from pallas_kernels.simt import arithmetic
+from pallas_kernels.simt.memory import Memory, word_count
+from pallas_kernels.simt.thread import exchange_p, load_p, store_p
+
+Registers = np.ndarray
+
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+_IDENTITIES = {"copy", "copy_p", "stop_gradient", "pvary", "name", "optimization_barrier", "reshard"}
+_REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul"} | {
+    f"reduce_{name}": name for name in ("max", "min", "and", "or", "xor")
+}
+
+
+def _broadcast_in_dim(x: Registers, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Registers:
+    new_axes = [axis for axis in range(len(shape)) if axis not in broadcast_dimensions]
+    return np.broadcast_to(np.expand_dims(x, new_axes), shape)
+
+
+def _slice(x: Registers, start_indices: Any, limit_indices: Any, strides: Any) -> Registers:
+    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+
+
+_MOVES: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast_in_dim,
+    "slice": _slice,
+    "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(new_sizes),
+    "squeeze": lambda x, dimensions: x.squeeze(tuple(dimensions)),
+    "transpose": lambda x, permutation: x.transpose(permutation),
+    "rev": lambda x, dimensions: np.flip(x, dimensions),
+    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
+    "stack": lambda *xs, axis: np.stack(xs, axis),
+    "unstack": lambda x, axis: [registers(part) for part in np.moveaxis(x, axis, 0)],
+    "split": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "iota": lambda dtype, shape, dimension, **_: constant(np.indices(shape, dtype)[dimension]),
+}
+
+
+def registers(values: Any) -> Registers:
+    return np.asarray(values, object)
+
+
+def constant(x: np.ndarray) -> Registers:
+    scalar = functools.cache(lambda data: arithmetic.scalar(np.frombuffer(data, x.dtype)[0], x.dtype))
+    return registers([scalar(value.tobytes()) for value in x.flat]).reshape(x.shape)
+
+
+def jaxpr_obstacle(jaxpr: Jaxpr) -> str | None:
+    """Why `lower` would fail on user code, or None if it would not."""
+    for eqn in _equations(jaxpr):
+        name = eqn.primitive.name
+        dtypes = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars)]
+        if obstacle := next(filter(None, map(dtype_obstacle, dtypes)), None):
+            return obstacle
+        if name in _CALLS or name in _IDENTITIES or name in _MOVES:
+            continue
+        if _scalar_rule(eqn) is None and name not in _REDUCTIONS:
+            return f"the kernels cannot compute `{name}` of {dtypes[0]}"
+        if arithmetic.is_float8(dtypes[-1]) and (name, dtypes[0]) != ("convert_element_type", dtypes[-1]):
+            return f"the kernels cannot round to {dtypes[-1]}"
+    return None
+
+
+def scratch_words(jaxpr: Jaxpr) -> int:
+    """The shared memory, in words for each thread, that exchanges between warps need."""
+    exchanges = [eqn for eqn in _equations(jaxpr) if eqn.primitive is exchange_p and not eqn.params["same_warp"]]
+    return max((sum(v.aval.size * word_count(v.aval.dtype) for v in eqn.outvars) for eqn in exchanges), default=0)
+
+
+def lower(jaxpr: Jaxpr, consts: Sequence[Registers], args: Sequence[Registers], memory: Memory) -> list[Registers]:
+    env: dict[Var, Registers] = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
+
+    def read(var: Any) -> Registers:
+        return constant(np.asarray(var.val).astype(var.aval.dtype)) if isinstance(var, Literal) else env[var]
+
+    for eqn in jaxpr.eqns:
+        results = _lower_equation(eqn, [read(var) for var in eqn.invars], memory)
+        env.update(zip(eqn.outvars, results if eqn.primitive.multiple_results else [results], strict=True))
+    return [read(var) for var in jaxpr.outvars]
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def _call(callee: Any, args: Sequence[Registers], memory: Memory) -> list[Registers]:
+    consts = [constant(np.asarray(x)) for x in getattr(callee, "consts", ())]
+    return lower(getattr(callee, "jaxpr", callee), consts, args, memory)
+
+
+def _lower_equation(eqn: Any, args: Sequence[Registers], memory: Memory) -> Any:
+    name, params = eqn.primitive.name, eqn.params
+    if name in _MOVES:
+        return _MOVES[name](*args, **params)
+    if name in _IDENTITIES:
+        return args if eqn.primitive.multiple_results else args[0]
+    if name in _CALLS:
+        return _call(params.get("call_jaxpr") or params["jaxpr"], args, memory)
+    if name in _REDUCTIONS:
+        combine = functools.partial(arithmetic.apply, _REDUCTIONS[name], eqn.invars[0].aval.dtype)
+        return _reduce(combine, args[0], params["axes"])
+    if name == "while":
+        return _while(eqn, args, memory)
+    if eqn.primitive in (load_p, store_p, exchange_p):
+        return _access(eqn, args, memory)
+    rule = _scalar_rule(eqn)
+    assert rule is not None, f"`{name}` should have been refused by jaxpr_obstacle"
+    return _elementwise(rule, *args)
+
+
+def _scalar_rule(eqn: JaxprEqn) -> arithmetic.Rule | None:
+    name, params = eqn.primitive.name, eqn.params
+    dtypes: list[np.dtype] = [var.aval.dtype for var in eqn.invars]  # type: ignore[attr-defined]
+    if name == "convert_element_type":
+        return lambda x: arithmetic.convert(x, dtypes[0], params["new_dtype"])
+    if name == "bitcast_convert_type" and dtypes[0].itemsize == params["new_dtype"].itemsize:
+        return lambda x: arithmetic.from_bits(arithmetic.to_bits(x, dtypes[0]), params["new_dtype"])
+    if name == "select_n" and dtypes[0] == np.bool_ and len(dtypes) == 3:
+        return lambda condition, no, yes: arith.select(condition, yes, no)
+    if name == "clamp":
+        return lambda low, x, high: arithmetic.apply("min", dtypes[1], arithmetic.apply("max", dtypes[1], x, low), high)
+    if len(set(dtypes)) == 1 and arithmetic.kind(dtypes[0]) in arithmetic.RULES.get(name, ()):
+        options = {key: value for key, value in params.items() if value is not None}
+        if options.keys() <= {"y", "rounding_method"}:
+            return functools.partial(arithmetic.apply, name, dtypes[0], **options)
+    return None
+
+
+def _elementwise(rule: arithmetic.Rule, *args: Registers) -> Registers:
+    """Applies `rule` once for each distinct set of operands, of which broadcasts make few."""
+    results: dict[tuple[int, ...], ir.Value] = {}
+
+    def apply(*operands: ir.Value) -> ir.Value:
+        key = tuple(map(id, operands))
+        if key not in results:
+            results[key] = rule(*operands)
+        return results[key]
+
+    return registers(np.frompyfunc(apply, len(args), 1)(*args))
+
+
+def _reduce(combine: arithmetic.Rule, x: Registers, axes: Sequence[int]) -> Registers:
+    """A balanced tree, whose branches the GPU can run side by side."""
+    x = np.moveaxis(x, axes, range(len(axes)))
+    x = x.reshape(-1, *x.shape[len(axes) :])
+    while (half := len(x) // 2) > 0:
+        x = np.concatenate([_elementwise(combine, x[:half], x[half : 2 * half]), x[2 * half :]])
+    return x[0, ...]
+
+
+def _flatten(arrays: Sequence[Registers]) -> list[ir.Value]:
+    return [value for x in arrays for value in x.flat]
+
+
+def _unflatten(values: Any, like: Sequence[Registers]) -> list[Registers]:
+    remaining = iter(values)
+    return [registers([next(remaining) for _ in x.flat]).reshape(x.shape) for x in like]
+
+
+def _while(eqn: JaxprEqn, args: Sequence[Registers], memory: Memory) -> list[Registers]:
+    first, second = eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+    carry = args[second:]
+    types = [value.type for value in _flatten(carry)]
+    loop = scf.WhileOp(types, _flatten(carry))
+    with ir.InsertionPoint(head := loop.before.blocks.append(*types)):
+        [proceed] = _call(eqn.params["cond_jaxpr"], [*args[:first], *_unflatten(head.arguments, carry)], memory)
+        scf.condition(proceed.item(), head.arguments)
+    with ir.InsertionPoint(body := loop.after.blocks.append(*types)):
+        results = _call(eqn.params["body_jaxpr"], [*args[first:second], *_unflatten(body.arguments, carry)], memory)
+        scf.yield_(_flatten(results))
+    return _unflatten(loop.results, carry)
+
+
+def _access(eqn: Any, args: Sequence[Registers], memory: Memory) -> Any:
+    if eqn.primitive is exchange_p:
+        source, *arrays = args
+        values = [(value, var.aval.dtype) for x, var in zip(arrays, eqn.outvars, strict=True) for value in x.flat]
+        return _unflatten(memory.exchange(source.item(), values, eqn.params["same_warp"]), arrays)
+    buffer = eqn.params["buffer"]
+    if eqn.primitive is load_p:
+        width = eqn.params["width"]
+        vectors = [memory.load(buffer.slot, buffer.dtype, width, *place) for place in _places(*args)]
+        return registers(vectors).reshape(*args[0].shape, width)
+    for vector, place in zip(args[0].reshape(-1, args[0].shape[-1]), _places(*args[1:]), strict=True):
+        memory.store(buffer.slot, buffer.dtype, list(vector), *place)
+    return []
+
+
+def _places(starts: Registers, *mask: Registers) -> Iterator[tuple[ir.Value, ...]]:
+    return zip(starts.flat, *(np.broadcast_to(x, starts.shape).flat for x in mask), strict=True)

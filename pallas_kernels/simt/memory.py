@@ -1,0 +1,112 @@
+"""Loads, stores and exchanges between threads, as PTX. Values move as 32- or 64-bit words."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.extend.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, nvvm
+
+from pallas_kernels.gpu import THREADS
+from pallas_kernels.simt.arithmetic import from_bits, integer, resize, scalar, to_bits
+
+_U32 = np.dtype(np.uint32)
+
+
+class Memory:
+    """The refs of one kernel. The first `constant` may go through the read-only cache."""
+
+    def __init__(self, refs: Sequence[ir.Value], constant: int, scratch: ir.Value | None = None) -> None:
+        self._refs, self._constant = [*refs, scratch], constant
+        self.thread = arith.remui(mgpu.thread_idx(), scalar(THREADS, _U32))
+
+    def load(self, slot: int, dtype: np.dtype, width: int, start: ir.Value, mask: ir.Value | None = None) -> list[ir.Value]:
+        word_bits, words, suffix = _vector_form(dtype, width)
+        space, address = self._address(slot, dtype, start)
+        targets = [f"${i}" for i in range(words)]
+        cache = ".nc" if 0 <= slot < self._constant else ""
+        text = f"ld.{space}{cache}{suffix} {_braced(targets)}, [${words}];"
+        if mask is not None:
+            text = "".join(f"mov.b{word_bits} {target}, 0; " for target in targets) + f"@${words + 1} {text}"
+        word_type = integer(word_bits)
+        loaded = _assembly(text, [word_type] * words, [address], mask)
+        bits = 8 * dtype.itemsize
+        return [
+            from_bits(resize(arith.shrui(word, mgpu.c(shift, word_type)), bits), dtype)
+            for word in loaded
+            for shift in range(0, min(word_bits, bits * width), bits)
+        ]
+
+    def store(
+        self, slot: int, dtype: np.dtype, values: Sequence[ir.Value], start: ir.Value, mask: ir.Value | None = None
+    ) -> None:
+        word_bits, words, suffix = _vector_form(dtype, len(values))
+        space, address = self._address(slot, dtype, start)
+        word_type = integer(word_bits)
+        packed = [mgpu.c(0, word_type)] * words
+        for i, value in enumerate(values):
+            word, shift = divmod(i * 8 * dtype.itemsize, word_bits)
+            part = arith.shli(resize(to_bits(value, dtype), word_bits), mgpu.c(shift, word_type))
+            packed[word] = arith.ori(packed[word], part)
+        text = f"st.{space}{suffix} [${words}], {_braced([f'${i}' for i in range(words)])};"
+        _assembly(text if mask is None else f"@${words + 1} {text}", [], [*packed, address], mask)
+
+    def exchange(self, source: ir.Value, values: Sequence[tuple[ir.Value, np.dtype]], same_warp: bool) -> list[ir.Value]:
+        words = [word for value, dtype in values for word in _split_words(value, dtype)]
+        if same_warp:
+            everyone, last_lane = scalar(2**32 - 1, _U32), scalar(31, _U32)
+            words = [nvvm.shfl_sync(everyone, word, source, last_lane, nvvm.ShflKind.idx) for word in words]
+        else:
+            rows = [scalar(row * THREADS, _U32) for row in range(len(words))]
+            mgpu.warpgroup_barrier()
+            for row, word in zip(rows, words, strict=True):
+                self.store(-1, _U32, [word], arith.addi(row, self.thread))
+            mgpu.warpgroup_barrier()
+            words = [self.load(-1, _U32, 1, arith.addi(row, source))[0] for row in rows]
+        received = iter(words)
+        return [_join_words([next(received) for _ in range(word_count(dtype))], dtype) for _, dtype in values]
+
+    def _address(self, slot: int, dtype: np.dtype, start: ir.Value) -> tuple[str, ir.Value]:
+        ref = self._refs[slot]
+        space, pointer = ("shared", integer(32)) if mgpu.utils.is_smem_ref(ref) else ("global", integer(64))
+        offset = arith.muli(resize(start, pointer.width), mgpu.c(dtype.itemsize, pointer))
+        return space, arith.addi(llvm.ptrtoint(pointer, mgpu.utils.memref_ptr(ref)), offset)
+
+
+def word_count(dtype: np.dtype) -> int:
+    return 2 if dtype.itemsize == 8 else 1
+
+
+def _split_words(value: ir.Value, dtype: np.dtype) -> list[ir.Value]:
+    bits = resize(to_bits(value, dtype), 32 * word_count(dtype))
+    return [resize(arith.shrui(bits, mgpu.c(32 * i, bits.type)), 32) for i in range(word_count(dtype))]
+
+
+def _join_words(words: Sequence[ir.Value], dtype: np.dtype) -> ir.Value:
+    bits = resize(words[0], 8 * dtype.itemsize)
+    if len(words) == 2:
+        bits = arith.ori(bits, arith.shli(resize(words[1], 64), mgpu.c(32, bits.type)))
+    return from_bits(bits, dtype)
+
+
+def _vector_form(dtype: np.dtype, width: int) -> tuple[int, int, str]:
+    """The register size, register count and instruction suffix that move `width` elements."""
+    word_bits, bits = 32 * word_count(dtype), 8 * dtype.itemsize * width
+    if bits <= word_bits:
+        return word_bits, 1, f".u{bits}"
+    return word_bits, bits // word_bits, f".v{bits // word_bits}.u{word_bits}"
+
+
+def _braced(registers: Sequence[str]) -> str:
+    return registers[0] if len(registers) == 1 else f"{{{', '.join(registers)}}}"
+
+
+def _assembly(text: str, results: Sequence[ir.Type], args: Sequence[ir.Value], mask: ir.Value | None) -> list[ir.Value]:
+    args = args if mask is None else [*args, mask]
+    letters = {1: "b", 32: "r", 64: "l"}
+    constraints = [f"=&{letters[t.width]}" for t in results] + [letters[x.type.width] for x in args]
+    packed = llvm.StructType.get_literal(results) if len(results) > 1 else next(iter(results), None)
+    result = llvm.inline_asm(packed, args, text, ",".join(constraints), has_side_effects=True)
+    if len(results) > 1:
+        return [llvm.extractvalue(t, result, [i]) for i, t in enumerate(results)]
+    return [result] * len(results)
