@@ -1,0 +1,83 @@
+"""The CPU lowering rewrites reductions by shape and size, so its cases have to be large, and call one function each."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import samples
+from backends import XLA
+from conformance import check_gradient, check_reduce, check_scan, check_top_k
+from samples import label
+
+import jax_tilereduce as tr
+
+pytestmark = [pytest.mark.xla, pytest.mark.usefixtures("on_cpu")]
+
+EVEN = [((1 << 20,), None), ((64, 1 << 14), 1), ((1 << 12, 256), 0)]
+RAGGED = [((1_048_583,), None), ((101, 10_391), 1), ((4099, 257), 0), ((5, 3001, 71), 1), ((67, 5, 3137), (0, 2))]
+NARROW = [((349_529, 3), 1), ((349_529, 3), 0), ((1 << 18, 4), 0), ((149_797, 7), 1)]
+
+
+@pytest.mark.parametrize("name", ["sum", "max", "var", "argmin", "logsumexp"])
+@pytest.mark.parametrize(("shape", "axis"), NARROW + RAGGED[:3], ids=label)
+def test_floats(name, shape, axis):
+    check_reduce(XLA, name, samples.normal(shape), axis=axis)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.bool_], ids=label)
+@pytest.mark.parametrize(("shape", "axis"), EVEN[:2] + RAGGED[:3] + NARROW[:2], ids=label)
+def test_sums_of_bytes(dtype, shape, axis):
+    check_reduce(XLA, "sum", samples.values(shape, dtype), axis=axis)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("argmax", np.float32), ("argmin", jnp.bfloat16), ("argmax", np.int8)])
+@pytest.mark.parametrize(("shape", "axis"), EVEN + RAGGED, ids=label)
+def test_the_first_of_many_ties(name, dtype, shape, axis):
+    x = samples.sprinkled(samples.tied(shape, dtype), 9 if name == "argmax" else -9, 0.001)
+    check_reduce(XLA, name, x, axis=axis)
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin", "max", "min", "maxabs"])
+@pytest.mark.parametrize(("shape", "axis"), RAGGED[:3] + NARROW[:2], ids=label)
+def test_rare_nans(name, shape, axis):
+    check_reduce(XLA, name, samples.sprinkled(samples.tied(shape), np.nan, 1e-4), axis=axis)
+
+
+@pytest.mark.parametrize(("shape", "axis"), RAGGED[:3], ids=label)
+def test_argmax_in_the_ragged_end_or_nowhere(shape, axis):
+    x = np.full(shape, -np.inf, np.float32)
+    check_reduce(XLA, "argmax", x, axis=axis)
+    x.flat[-1] = -1
+    check_reduce(XLA, "argmax", x, axis=axis)
+
+
+@pytest.mark.parametrize("name", ["argmax", "mean", "min"])
+@pytest.mark.parametrize(("shape", "axis"), RAGGED[:3] + NARROW[:2], ids=label)
+def test_masks(name, shape, axis):
+    where = samples.mask(shape, 0.5)
+    check_reduce(XLA, name, np.where(where, samples.normal(shape), np.nan), axis=axis, where=where)
+
+
+@pytest.mark.parametrize(("shape", "axis"), EVEN + RAGGED + NARROW[:2], ids=label)
+def test_ordered_operators(shape, axis):
+    check_reduce(XLA, "digest", samples.values(shape, np.int32), axis=axis)
+
+
+@pytest.mark.parametrize("options", [{}, {"reverse": True}, {"exclusive": True}, {"tile": 1000}], ids=label)
+@pytest.mark.parametrize("shape", [(1 << 12, 256), (4099, 257), (349_529, 3)], ids=label)
+def test_cumsum_down_columns(shape, options):
+    check_scan(XLA, "sum", samples.normal(shape), axis=0, **options)
+
+
+@pytest.mark.parametrize("mode", ["largest", "smallest"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int32, np.float32], ids=label)
+@pytest.mark.parametrize("shape", [(16, 1 << 16), (21, 50_257)], ids=label)
+def test_top_k(shape, dtype, mode):
+    x = samples.normal(shape) * 30
+    check_top_k(XLA, (x if dtype == np.int32 else samples.sprinkled(x, np.nan, 3e-5)).astype(dtype), 8, mode=mode)
+
+
+@pytest.mark.parametrize(("shape", "axis"), RAGGED[:3] + NARROW[:1], ids=label)
+def test_gradient_of_prod(shape, axis):
+    # Signs and a few powers of two multiply exactly, in any order.
+    x = samples.sprinkled(samples.sprinkled(np.sign(samples.values(shape)), 2, 2e-5), 0.5, 2e-5, seed=3)
+    check_gradient(XLA, lambda x: tr.prod(x, axis, backend="xla"), x, x.prod(axis, np.float64, keepdims=True) / x)
