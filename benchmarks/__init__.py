@@ -1,0 +1,1 @@
+"""Checks and times jax_tilereduce beside jax.numpy and its fastest peers. See `python -m benchmarks --help`."""

@@ -1,0 +1,72 @@
+"""Other libraries, run on the very buffers that JAX made."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks.cases import Case, Function
+
+LIBRARIES = {"numpy": "numpy", "torch": "torch", "torch.compile": "torch", "cupy": "cupy"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    run: Function
+    wait: Callable[[Any], Any] = jax.block_until_ready
+    adopt: Callable[[jax.Array], Any] = lambda x: x
+    release: Callable[[], None] = lambda: None
+    """Hands cached device memory back."""
+
+
+def available(on_gpu: bool) -> list[str]:
+    misplaced = "numpy" if on_gpu else "cupy"
+    return [name for name, library in LIBRARIES.items() if name != misplaced and importlib.util.find_spec(library)]
+
+
+def applies(name: str, case: Case) -> bool:
+    return LIBRARIES[name] in case.peers and (case.headline or name != "torch.compile")
+
+
+def prepare(name: str, case: Case, dtypes: list[Any]) -> Contender:
+    """Makes the first call too, in which these libraries compile."""
+    library = importlib.import_module(LIBRARIES[name])
+    run = functools.partial(case.peers[LIBRARIES[name]], library)
+    if name == "numpy":
+        return Contender(run, wait=lambda _: None, adopt=library.asarray)
+    if name == "cupy":
+        pool = library.get_default_memory_pool()
+        peer = Contender(run, lambda _: library.cuda.Device().synchronize(), library.from_dlpack, pool.free_all_blocks)
+    else:
+        peer = _torch(library, run, case, compiled=name == "torch.compile")
+    # Another process may be timing, so only a compiler that specialises on shapes gets the full size.
+    shape = case.shape if name == "torch.compile" else (min(case.shape[0], 128), *case.shape[1:])
+    arrays = [peer.adopt(jnp.ones(shape, dtype).block_until_ready()) for dtype in dtypes]
+    peer.wait(peer.run(*arrays))
+    peer.release()
+    return peer
+
+
+def _torch(torch: Any, run: Function, case: Case, compiled: bool) -> Contender:
+    def loss(*tensors: Any) -> Any:
+        return run(*tensors).square().sum()
+
+    forward = loss if case.gradient else run
+    if compiled:
+        torch.compiler.reset()  # Cases share code objects, and torch stops compiling one after a few shapes.
+        forward = torch.compile(forward, dynamic=False)
+
+    def gradient(*tensors: Any) -> Any:
+        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+        return torch.autograd.grad(forward(*leaves), leaves)
+
+    def wait(_: Any) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    return Contender(gradient if case.gradient else forward, wait, torch.from_dlpack, torch.cuda.empty_cache)
