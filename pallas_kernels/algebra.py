@@ -32,6 +32,20 @@ class Algebra(Protocol):
     @property
     def commutative(self) -> bool: ...
 
+    @property
+    def monoid(self) -> "Monoid | None":
+        """The reduction that `combine` amounts to, if XLA knows it by name."""
+
+    @property
+    def state_dtypes(self) -> tuple[np.dtype, ...]: ...
+
+    @property
+    def output_dtypes(self) -> tuple[np.dtype, ...]:
+        """Of what `finalize` gives."""
+
+    def bind(self, captured: Arrays) -> "Algebra":
+        """Supplies `Operands.captured`, in whatever shape the caller holds it. Call this first."""
+
     def identity(self) -> Arrays: ...
 
     def lift(self, values: Arrays, group: "Group") -> Arrays:
@@ -43,6 +57,9 @@ class Algebra(Protocol):
         """The state that an `initial` value stands for."""
 
     def finalize(self, state: Arrays) -> Arrays: ...
+
+    def relocate(self, state: Arrays, move: Callable[[jax.Array], jax.Array]) -> Arrays:
+        """`state` with `move` applied to every position that it holds."""
 
 
 class Operands(NamedTuple):
@@ -62,10 +79,6 @@ class Operands(NamedTuple):
     @property
     def shape(self) -> Shape:
         return jnp.broadcast_shapes(*(x.shape for x in self.elementwise))
-
-
-Bind = Callable[[Arrays], Algebra]
-"""Makes the algebra from `Operands.captured`, in whatever shape the caller holds those."""
 
 
 def tile_counts(shape: Shape, tile: Tile) -> Shape:
@@ -95,12 +108,13 @@ class Monoid(NamedTuple):
     combine: Callable[[jax.Array, jax.Array], jax.Array]
     reduce: Callable[[jax.Array, Sequence[int]], jax.Array]
     identity: Callable[[np.dtype], np.ndarray]
+    accumulate: Callable[..., jax.Array] | None = None
 
 
-ADD = Monoid(lax.add, lax.reduce_sum, lambda dtype: np.zeros((), dtype))
-MUL = Monoid(lax.mul, lax.reduce_prod, lambda dtype: np.ones((), dtype))
-MAX = Monoid(lax.max, lax.reduce_max, functools.partial(extreme, highest=False))
-MIN = Monoid(lax.min, lax.reduce_min, functools.partial(extreme, highest=True))
+ADD = Monoid(lax.add, lax.reduce_sum, lambda dtype: np.zeros((), dtype), lax.cumsum)
+MUL = Monoid(lax.mul, lax.reduce_prod, lambda dtype: np.ones((), dtype), lax.cumprod)
+MAX = Monoid(lax.max, lax.reduce_max, functools.partial(extreme, highest=False), lax.cummax)
+MIN = Monoid(lax.min, lax.reduce_min, functools.partial(extreme, highest=True), lax.cummin)
 AND = Monoid(lax.bitwise_and, lax.reduce_and, lambda dtype: np.array(-1).astype(dtype))
 OR = Monoid(lax.bitwise_or, lax.reduce_or, ADD.identity)
 XOR = Monoid(lax.bitwise_xor, lax.reduce_xor, ADD.identity)
@@ -130,24 +144,43 @@ class Group:
         x = jnp.broadcast_to(x, self.shape)
         return x if self.valid is None else jnp.where(self.valid, x, fill)
 
-    def reduce(self, monoid: Monoid, x: jax.Array) -> jax.Array:
+    def reduce(self, monoid: Monoid, x: jax.Array, dtype: np.dtype | None = None) -> jax.Array:
+        """Accumulates in `dtype`, which is that of `x` by default."""
+        x = x if dtype is None else x.astype(dtype)
         x = self.masked(x, monoid.identity(x.dtype))
         return lax.expand_dims(monoid.reduce(x, self.axes), self.axes) if self.axes else x
+
+    def shorten(self, monoid: Monoid, x: jax.Array, limit: int) -> tuple[jax.Array, "Group"]:
+        """Reduces up to `limit` elements of each group at a time, if that pays, and gives what is left."""
+        return x, self
+
+    def sample(self, x: jax.Array) -> jax.Array:
+        """One valid element of each group, or anything if it has none."""
+        if self.valid is not None or self.size == 0:
+            return self.reduce(MAX, x, np.dtype(np.float32) if x.dtype.itemsize < 4 else None)
+        return lax.slice(jnp.broadcast_to(x, self.shape), (0,) * len(self.shape), self.reduced_shape)
+
+    def exp(self, x: jax.Array) -> jax.Array:
+        """For x <= 0, where `exp2` errs by under 1e-7 and takes one instruction in place of ten."""
+        return jnp.exp2(x * math.log2(math.e)) if x.dtype == np.float32 else jnp.exp(x)
 
     def count(self, dtype: np.dtype) -> jax.Array:
         if self.valid is None:
             return jnp.full(self.reduced_shape, self.size, dtype)
-        return self.reduce(ADD, self.valid.astype(dtype))
+        return self.reduce(ADD, self.valid, dtype)
 
-    def locate(self, monoid: Monoid, x: jax.Array, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-        """The `MAX` or `MIN` and its first position, or the highest unsigned `dtype` for none."""
-        best, nowhere = self.reduce(monoid, x), MIN.identity(dtype)
-        offset = sum(
-            lax.broadcasted_iota(dtype, self.shape, axis) * jnp.asarray(stride, dtype)
-            for axis, stride in zip(self.axes, self.strides, strict=True)
-        )
-        first = self.reduce(MIN, jnp.where((x == best) | (x != x), jnp.asarray(offset, dtype), nowhere))
-        position = first + jnp.asarray(self.origin).astype(dtype)
+    def offsets(self, dtype: np.dtype) -> jax.Array:
+        """Of each element from its group's origin."""
+        steps = zip(self.axes, self.strides, strict=True)
+        terms = (lax.broadcasted_iota(dtype, self.shape, axis) * jnp.asarray(step, dtype) for axis, step in steps)
+        return sum(terms, jnp.zeros((), dtype))
+
+    def locate(self, monoid: Monoid, x: jax.Array, dtype: np.dtype, index: np.dtype) -> tuple[jax.Array, jax.Array]:
+        """The `MAX` or `MIN` as `dtype`, and its first position. The highest unsigned `index` is none."""
+        x = x.astype(dtype)
+        best, nowhere = self.reduce(monoid, x), MIN.identity(index)
+        first = self.reduce(MIN, jnp.where((x == best) | (x != x), self.offsets(index), nowhere))
+        position = first + jnp.asarray(self.origin).astype(index)
         return best, position if self.valid is None else jnp.where(first == nowhere, nowhere, position)
 
     def fold(self, combine: Combine, identity: Arrays, states: Arrays) -> Arrays:
@@ -158,9 +191,6 @@ class Group:
         return states
 
     def fold_axis(self, combine: Combine, identity: Arrays, states: Arrays, axis: int) -> Arrays:
-        if states[0].shape[axis] == 0:
-            shape = (*states[0].shape[:axis], 1, *states[0].shape[axis + 1 :])
-            return broadcast(identity, shape)
         return pairwise(combine, states, axis)
 
 
@@ -203,6 +233,21 @@ class Staged:
     def commutative(self) -> bool:
         return self.inner.commutative
 
+    @property
+    def monoid(self) -> Monoid | None:
+        return self.inner.monoid
+
+    @property
+    def state_dtypes(self) -> tuple[np.dtype, ...]:
+        return self.inner.state_dtypes
+
+    @property
+    def output_dtypes(self) -> tuple[np.dtype, ...]:
+        return self.inner.state_dtypes if self.state_results else self.inner.output_dtypes
+
+    def bind(self, captured: Arrays) -> "Staged":
+        return dataclasses.replace(self, inner=self.inner.bind(captured))
+
     def identity(self) -> Arrays:
         return self.inner.identity()
 
@@ -220,28 +265,5 @@ class Staged:
     def finalize(self, state: Arrays) -> Arrays:
         return state if self.state_results else self.inner.finalize(state)
 
-
-def staged(bind: Bind, **stages: bool) -> Bind:
-    return lambda captured: Staged(bind(captured), **stages)
-
-
-class Signature(NamedTuple):
-    """What a planner needs to know of an algebra before it runs."""
-
-    states: tuple[np.dtype, ...]
-    results: tuple[np.dtype, ...]
-    commutative: bool
-
-
-def signature(bind: Bind, operands: Operands) -> Signature:
-    rank = len(operands.shape)
-    found = []
-
-    def inspect(captured: Arrays) -> None:
-        algebra = bind(captured)
-        state = algebra.identity()
-        dtypes = (tuple(x.dtype for x in leaves) for leaves in (state, algebra.finalize(state)))
-        found.append(Signature(next(dtypes), next(dtypes), algebra.commutative))
-
-    jax.eval_shape(inspect, tuple(jax.ShapeDtypeStruct(x.shape[rank:], x.dtype) for x in operands.captured))
-    return found[0]
+    def relocate(self, state: Arrays, move: Callable[[jax.Array], jax.Array]) -> Arrays:
+        return self.inner.relocate(state, move)

@@ -3,18 +3,22 @@
 import dataclasses
 import math
 
-from pallas_kernels.algebra import Operands, Signature
+from pallas_kernels.algebra import Algebra, Operands
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.gpu import THREADS, WARP, Gpu
 
 VECTOR_BYTES = 16
 SECTOR_BYTES = 32
+_LIST_REGISTERS = 8
+MAX_K = _LIST_REGISTERS * THREADS
 
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
     """Every threshold that a plan depends on. `python -m benchmarks --tune` sweeps them."""
 
+    min_elements: int = 2**14
+    """Below this "auto" leaves the work to XLA, which can fuse it into its neighbours."""
     bytes_in_flight: int = 64
     """What a thread asks for before it waits. Memory latency times bandwidth, shared out."""
     scan_bytes_in_flight: int = 128
@@ -43,6 +47,12 @@ class Tuning:
     """With fewer, reading the input twice to split the lines is the faster way."""
     max_short_row: int = 8
     """Rows up to this long that fill no whole vectors go several to a thread."""
+    max_direct_selection: int = 512
+    """Top-k of a longer axis starts from tile extremes, which cost a tenth as much for each element."""
+    max_candidates: int = 4096
+    """Bounds the tiles of a top-k, whose elements a single block selects from."""
+    selection_steps: int = 8
+    """Of a thread while rows are plenty. Fewer mean more lists to merge at the end."""
 
 
 TUNING = Tuning()
@@ -94,20 +104,23 @@ class Plan:
         return "a warp" if self.team * self.span <= WARP else "a block"
 
     def __str__(self) -> str:
-        return f"{self.tier} for each tile: {self.team} x {self.splits} threads, {self.blocks} blocks in all"
+        fields = ("run", "group", "team", "span", "unroll", "repeat", "steps", "splits")
+        details = ", ".join(f"{name} {getattr(self, name)}" for name in fields)
+        return f"{self.tier} for each tile, {self.blocks} blocks in all ({details})"
 
 
 def make_plan(
-    geometry: Geometry, operands: Operands, signature: Signature, gpu: Gpu, *, scan: bool = False
+    geometry: Geometry, operands: Operands, algebra: Algebra, gpu: Gpu | None, *, scan: bool = False
 ) -> Plan:
+    """Without a `gpu`, a single block will do all the work."""
     tuning = TUNING
     largest = max(x.size for x in operands.arrays)
     sizes = [x.dtype.itemsize for x in operands.elementwise if x.size >= largest]
-    itemsize = max(sizes + [dtype.itemsize for dtype in signature.results if scan])
-    state_words = sum(_ceil_div(dtype.itemsize, 4) for dtype in signature.states)
+    itemsize = max(sizes + [dtype.itemsize for dtype in algebra.output_dtypes if scan])
+    state_words = sum(_ceil_div(dtype.itemsize, 4) for dtype in algebra.state_dtypes)
     max_groups = max(1, tuning.max_state_words // state_words)
     # Across warps a team could keep its order only with a barrier in every step.
-    ordered = scan or not signature.commutative
+    ordered = scan or not algebra.commutative
     width = WARP if ordered else THREADS
 
     along_rows = geometry.element_strides(geometry.shape).reduced[-1] == 1
@@ -119,7 +132,8 @@ def make_plan(
     loads = min(in_flight // (run * group * max(itemsize, sum(sizes))), max_elements // (run * group))
     loads = max(1, min(loads, tuning.max_loads))
 
-    enough = gpu.cores * (tuning.min_scan_warps_per_core * WARP if scan else tuning.min_blocks_per_core * THREADS)
+    per_core = tuning.min_scan_warps_per_core * WARP if scan else tuning.min_blocks_per_core * THREADS
+    enough = THREADS // 2 if gpu is None else gpu.cores * per_core
     groups = geometry.tiles // group
     if along_rows:
         span, team = 1, _row_team(geometry, run, itemsize, loads)
@@ -137,17 +151,38 @@ def make_plan(
     teams = groups // columns * padded
 
     steps, splits = _ceil_div(packets, team * loads), 1
-    if teams * team < enough and steps > tuning.min_split_steps * (4 if scan else 1):
+    if gpu and teams * team < enough and steps > tuning.min_split_steps * (4 if scan else 1):
         wanted = _ceil_div(gpu.cores * tuning.split_blocks_per_core * THREADS, teams * team)
         # A partial state is written and read again, which must stay small beside its elements.
         splits = min(wanted, steps, max(1, geometry.tile_size * itemsize // (512 * state_words)))
-    if not scan:
+    if gpu and not scan:
         splits = max(splits, _ceil_div(steps, tuning.max_steps))
     steps = _ceil_div(steps, splits)
     unroll = _ceil_div(packets, team * steps) if splits == 1 else loads
     splits = _ceil_div(packets, team * unroll * steps)
     repeat = max(1, min(loads // unroll, max_groups // group, teams * team // (4 * enough)))
     return Plan(run, group, team, span, unroll, repeat, steps, splits, packets, padded, teams)
+
+
+def pruning_tile(n: int, k: int) -> int | None:
+    """The tile length that leaves a top-k the least to select from, or None to select from all."""
+    if n <= max(TUNING.max_direct_selection, 16 * k):
+        return None
+    return max(4, min(_ceil_power(math.isqrt(n // k)), _floor_power(max(1, TUNING.max_candidates // k)), 128))
+
+
+def make_selection_plan(geometry: Geometry, operands: Operands, k: int, gpu: Gpu) -> tuple[Plan, int]:
+    """The plan, and how many threads share one sorted list."""
+    size = max(4, _ceil_power(k))
+    registers = min(size, _LIST_REGISTERS)
+    lanes, n, rows = size // registers, geometry.tile_size, geometry.tiles
+    along_rows = geometry.element_strides(geometry.shape).reduced[-1] == 1
+    run = math.gcd(n, registers, VECTOR_BYTES // operands.arrays[0].dtype.itemsize) if along_rows else 1
+    team, enough = lanes, gpu.cores * TUNING.min_blocks_per_core * THREADS
+    while team < THREADS and n > team * registers * (1 if rows * team < enough else TUNING.selection_steps):
+        team *= 2
+    columns, steps = geometry.kept[-1].size, _ceil_div(n, team * registers)
+    return Plan(run, 1, team, 1, registers // run, 1, steps, 1, n // run, columns, rows), lanes
 
 
 def max_head(geometry: Geometry, run: int) -> int:

@@ -7,32 +7,32 @@ from typing import Any
 import jax
 
 from pallas_kernels import simt
-from pallas_kernels.algebra import Algebra, Arrays, Bind, Operands, Tile, broadcast, pairwise, signature, staged
+from pallas_kernels.algebra import Algebra, Arrays, Operands, Staged, Tile, broadcast, pairwise
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.gpu import Gpu
 from pallas_kernels.plan import Plan, make_plan
 from pallas_kernels.walk import RUN, UNROLL, Packets, Walk
 
 
-def reduce(bind: Bind, operands: Operands, tile: Tile, gpu: Gpu, name: str) -> Arrays:
+def reduce(algebra: Algebra, operands: Operands, tile: Tile, gpu: Gpu, name: str) -> Arrays:
     """One result for each tile, in arrays of the operands' rank."""
-    geometry, types = Geometry.of(operands, tile), signature(bind, operands)
-    plan = make_plan(geometry, operands, types, gpu)
+    geometry = Geometry.of(operands, tile)
+    plan = make_plan(geometry, operands, algebra, gpu)
     if plan.splits == 1:
-        body = functools.partial(reduce_body, bind, geometry, plan, False)
-        outputs = [jax.ShapeDtypeStruct(geometry.counts, dtype) for dtype in types.results]
+        body = functools.partial(reduce_body, algebra, geometry, plan, False)
+        outputs = [jax.ShapeDtypeStruct(geometry.counts, dtype) for dtype in algebra.output_dtypes]
         return simt.launch(body, operands, outputs, blocks=plan.blocks, name=name, interpret=gpu.interpret)
-    partials, across_splits = partial_states(bind, operands, geometry, plan, gpu, name)
-    results = reduce(staged(bind, state_elements=True), partials, across_splits, gpu, f"{name}_merge")
+    partials, across_splits = partial_states(algebra, operands, geometry, plan, gpu, name)
+    results = reduce(Staged(algebra, state_elements=True), partials, across_splits, gpu, f"{name}_merge")
     return tuple(x[0] for x in results)
 
 
 def partial_states(
-    bind: Bind, operands: Operands, geometry: Geometry, plan: Plan, gpu: Gpu, name: str, reverse: bool = False
+    algebra: Algebra, operands: Operands, geometry: Geometry, plan: Plan, gpu: Gpu, name: str, reverse: bool = False
 ) -> tuple[Operands, Tile]:
     """The state of each split, as the operands and tile of a pass along a new leading axis."""
-    body = functools.partial(reduce_body, staged(bind, state_results=True), geometry, plan, reverse)
-    outputs = [jax.ShapeDtypeStruct((plan.splits, *geometry.counts), t) for t in signature(bind, operands).states]
+    body = functools.partial(reduce_body, Staged(algebra, state_results=True), geometry, plan, reverse)
+    outputs = [jax.ShapeDtypeStruct((plan.splits, *geometry.counts), t) for t in algebra.state_dtypes]
     states = simt.launch(
         body, operands._replace(initial=()), outputs, blocks=plan.blocks, name=name, interpret=gpu.interpret
     )
@@ -41,7 +41,7 @@ def partial_states(
 
 
 def reduce_body(
-    bind: Bind,
+    algebra: Algebra,
     geometry: Geometry,
     plan: Plan,
     reverse: bool,
@@ -51,7 +51,7 @@ def reduce_body(
     outputs: Sequence[simt.Buffer],
 ) -> None:
     walk = Walk(thread, block, geometry, plan, reverse)
-    algebra = bind(walk.read_tiles(inputs.captured))
+    algebra = algebra.bind(walk.read_tiles(inputs.captured))
     # Without an order to keep, threads meet once at the end and not in every step.
     meet_once = algebra.commutative or plan.team == 1
 

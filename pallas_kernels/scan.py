@@ -8,16 +8,15 @@ import jax
 
 from pallas_kernels import simt
 from pallas_kernels.algebra import (
+    Algebra,
     Arrays,
-    Bind,
     Combine,
     Operands,
+    Staged,
     Tile,
     broadcast,
     concatenate,
-    signature,
     sliced,
-    staged,
 )
 from pallas_kernels.geometry import Geometry
 from pallas_kernels.gpu import Gpu
@@ -26,22 +25,22 @@ from pallas_kernels.reduce import initial_state, partial_states
 from pallas_kernels.walk import RUN, UNROLL, Packets, Walk
 
 
-def scan(bind: Bind, operands: Operands, tile: Tile, gpu: Gpu, name: str, *, reverse: bool, exclusive: bool) -> Arrays:
+def scan(algebra: Algebra, operands: Operands, tile: Tile, gpu: Gpu, name: str, *, reverse: bool, exclusive: bool) -> Arrays:
     """The running result within each tile."""
-    geometry, types = Geometry.of(operands, tile), signature(bind, operands)
-    plan = make_plan(geometry, operands, types, gpu, scan=True)
+    geometry = Geometry.of(operands, tile)
+    plan = make_plan(geometry, operands, algebra, gpu, scan=True)
     if plan.splits > 1:
-        partials, across_splits = partial_states(bind, operands, geometry, plan, gpu, f"{name}_totals", reverse)
-        of_states = staged(bind, state_elements=True, state_results=True)
+        partials, across_splits = partial_states(algebra, operands, geometry, plan, gpu, f"{name}_totals", reverse)
+        of_states = Staged(algebra, state_elements=True, state_results=True)
         carries = scan(of_states, partials, across_splits, gpu, f"{name}_carries", reverse=False, exclusive=True)
-        bind, operands = staged(bind, state_initial=True), operands._replace(initial=carries)
-    body = functools.partial(scan_body, bind, geometry, plan, reverse, exclusive)
-    outputs = [jax.ShapeDtypeStruct(geometry.shape, dtype) for dtype in types.results]
+        algebra, operands = Staged(algebra, state_initial=True), operands._replace(initial=carries)
+    body = functools.partial(scan_body, algebra, geometry, plan, reverse, exclusive)
+    outputs = [jax.ShapeDtypeStruct(geometry.shape, dtype) for dtype in algebra.output_dtypes]
     return simt.launch(body, operands, outputs, blocks=plan.blocks, name=name, interpret=gpu.interpret)
 
 
 def scan_body(
-    bind: Bind,
+    algebra: Algebra,
     geometry: Geometry,
     plan: Plan,
     reverse: bool,
@@ -52,7 +51,7 @@ def scan_body(
     outputs: Sequence[simt.Buffer],
 ) -> None:
     walk = Walk(thread, block, geometry, plan, reverse)
-    algebra = bind(walk.read_tiles(inputs.captured))
+    algebra = algebra.bind(walk.read_tiles(inputs.captured))
     combine = algebra.combine
 
     def step(packets: Packets, carry: Arrays) -> Arrays:

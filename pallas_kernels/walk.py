@@ -139,8 +139,11 @@ class Walk:
             self._store(buffer, self._dense, packets, self._ordered(x))
 
     def read_tiles(self, buffers: Sequence[Buffer]) -> Arrays:
-        """This thread's entries of buffers that hold one for each tile, or each split and tile."""
-        return tuple(self._load(buffer, *self._tile_access(buffer, None)) for buffer in buffers)
+        """This thread's entries of buffers that hold one for each tile, or each split and tile.
+
+        Scalars stand for themselves.
+        """
+        return tuple(self._load(x, *self._tile_access(x, None)) if isinstance(x, Buffer) else x for x in buffers)
 
     def write_tiles(self, buffers: Sequence[Buffer], values: Arrays) -> None:
         leader = self.team.rank == 0 if self._plan.team > 1 else None
@@ -182,7 +185,7 @@ class Walk:
         return vectors.layout.from_memory_order(loaded)
 
     def _store(self, buffer: Buffer, strides: Strides, packets: Packets, x: jax.Array) -> None:
-        vectors = self._vectors(buffer, strides, packets)
+        vectors, x = self._vectors(buffer, strides, packets), x.astype(buffer.dtype)
         self._thread.store(buffer, vectors.starts, vectors.layout.to_memory_order(x, vectors.width), vectors.mask)
 
     def _vectors(self, buffer: Buffer, strides: Strides, packets: Packets) -> "_Vectors":
@@ -196,7 +199,7 @@ class Walk:
             moves.append(buffer.size)  # So that no vector is partly past the end.
         if self._peeled and packets.run > 1:
             moves = [plan.run if strides == self._dense else 1]
-        width = layout.widest(math.gcd(VECTOR_BYTES // buffer.dtype.itemsize, *moves))
+        width = layout.widest(math.gcd(VECTOR_BYTES // buffer.dtype.itemsize, *moves) if buffer.aligned else 1)
 
         base = _dot([*self._kept, *packets.coordinates], (*strides.kept, *strides.reduced))
         starts = lax.concatenate([base[..., 0] + self._dtype.type(offset) for offset in layout.offsets[::width]], RUN)

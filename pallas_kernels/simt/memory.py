@@ -17,6 +17,11 @@ class Memory:
     """The refs of one kernel. The first `constant` may go through the read-only cache."""
 
     def __init__(self, refs: Sequence[ir.Value], constant: int, scratch: ir.Value | None = None) -> None:
+        for ref in refs:
+            strides, _ = ref.type.get_strides_and_offset()
+            dense = mgpu.utils.get_contiguous_strides(ref.type.shape)
+            if any(n > 1 and a != b for n, a, b in zip(ref.type.shape, strides, dense, strict=True)):
+                raise ValueError(f"a ref must be contiguous, got shape {ref.type.shape} with strides {strides}")
         self._refs, self._constant = [*refs, scratch], constant
         self.thread = arith.remui(mgpu.thread_idx(), scalar(THREADS, _U32))
 

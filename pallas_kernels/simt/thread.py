@@ -18,6 +18,8 @@ class Buffer:
     slot: int
     shape: Shape
     dtype: np.dtype
+    aligned: bool = True
+    """Whether it starts on a 16-byte boundary."""
 
     @property
     def size(self) -> int:

@@ -1,0 +1,61 @@
+"""Tiled reductions, scans and top-k for JAX: Pallas kernels on NVIDIA GPUs, jnp elsewhere."""
+
+from jax_tilereduce._api.explain import Decision, Explanation, explain
+from jax_tilereduce._api.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    logsumexp,
+    max,
+    maxabs,
+    mean,
+    min,
+    prod,
+    reduce,
+    reduce_and,
+    reduce_or,
+    reduce_xor,
+    std,
+    sum,
+    var,
+)
+from jax_tilereduce._api.scans import cummax, cummin, cumprod, cumsum, scan
+from jax_tilereduce._api.top_k import top_k
+from jax_tilereduce._operators.custom import Operator
+from jax_tilereduce._operators.named import named
+from jax_tilereduce._operators.statistics import Moments
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Decision",
+    "Explanation",
+    "Moments",
+    "Operator",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "cummax",
+    "cummin",
+    "cumprod",
+    "cumsum",
+    "explain",
+    "logsumexp",
+    "max",
+    "maxabs",
+    "mean",
+    "min",
+    "named",
+    "prod",
+    "reduce",
+    "reduce_and",
+    "reduce_or",
+    "reduce_xor",
+    "scan",
+    "std",
+    "sum",
+    "top_k",
+    "var",
+]

@@ -1,0 +1,1 @@
+"""The public functions: they check arguments, fit operators to arrays and bind a primitive."""

@@ -1,0 +1,61 @@
+"""Turns arrays that are sharded over explicit mesh axes into each device's own piece."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_tilereduce._primitives.mesh import Across
+from pallas_kernels.algebra import Operands, Tile, tile_counts
+
+
+def per_shard(local: Callable[[Operands, Across], Any], operands: Operands, tile: Tile, *, reduces: bool) -> Any:
+    """Calls `local` with the axes that go on across devices. Results are sharded as jnp would have them."""
+    shardings = [jax.typeof(x).sharding for x in operands.elementwise]
+    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+    if mesh is None:
+        return local(operands, ())
+    shape, counts = operands.shape, tile_counts(operands.shape, tile)
+    axes = [_as_tuple(next(filter(None, specs), ())) for specs in zip(*(s.spec for s in shardings), strict=True)]
+    devices = [math.prod(mesh.shape[name] for name in names) for names in axes]
+
+    def spec(shape: tuple[int, ...]) -> jax.P:
+        even = (names if n % d == 0 else None for n, names, d in zip(shape, axes, devices, strict=False))
+        return jax.P(*(names or None for names in even))
+
+    def placed(x: Any) -> Any:
+        return jax.reshard(x, jax.NamedSharding(mesh, spec(jnp.shape(x))))
+
+    across = tuple((axis, names) for axis, names in enumerate(axes) if names and tile[axis] is None)
+    out = spec(counts if reduces else shape)
+    if any(d > 1 and length and n // d % length for n, d, length in zip(shape, devices, tile, strict=True)):
+        # A tile straddles two devices, and XLA knows how to exchange its edges.
+        sharding = jax.NamedSharding(mesh, out)
+        return jax.sharding.auto_axes(lambda x: local(x, ()), axes=mesh.explicit_axes, out_sharding=sharding)(operands)
+    mapped = jax.shard_map(
+        lambda operands: local(operands, across),
+        mesh=mesh,
+        in_specs=(jax.tree.map(lambda x: spec(jnp.shape(x)), operands),),
+        out_specs=out,
+        axis_names=set(mesh.explicit_axes),
+    )
+    return jax.jit(mapped)(jax.tree.map(placed, operands))
+
+
+def manual_axes(axis_name: Any) -> tuple[Any, ...]:
+    names = _as_tuple(axis_name)
+    for name in names:
+        if name not in jax.sharding.get_abstract_mesh().manual_axes:
+            raise ValueError(f"`axis_name` must name a mesh axis of an enclosing shard_map, got {name!r}")
+    return names
+
+
+def device_count(names: tuple[Any, ...]) -> int:
+    return math.prod(map(lax.axis_size, names))
+
+
+def _as_tuple(names: Any) -> tuple[Any, ...]:
+    return () if names is None else tuple(names) if isinstance(names, tuple | list) else (names,)

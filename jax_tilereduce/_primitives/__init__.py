@@ -1,0 +1,1 @@
+"""The reduce, scan and top-k primitives, and everything that JAX's transformations need of them."""

@@ -1,0 +1,99 @@
+"""Chooses what runs an operation, and says why."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.extend.backend
+import numpy as np
+
+from jax_tilereduce._xla.tiling import Target
+from pallas_kernels.algebra import Arrays, Operands
+from pallas_kernels.gpu import Gpu, device_obstacle, dtype_obstacle, version_obstacle
+
+if TYPE_CHECKING:
+    from jax_tilereduce._primitives.call import Call
+
+BACKENDS = ("auto", "pallas", "xla", "interpret")
+
+Launch = Callable[[Callable[[Operands], Arrays], Operands], Arrays]
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+    gpu: Gpu | None = None
+
+
+def choose(call: "Call", operands: Operands, cuda: bool, devices: int) -> Choice:
+    """`operands` need only have shapes and dtypes. XLA partitions the program over `devices`."""
+    if call.backend == "xla":
+        return Choice("xla", 'backend="xla" was asked for')
+    if 0 in operands.shape:
+        return Choice("xla", "the input is empty")
+    interpret = call.backend == "interpret"
+    obstacle = (None if interpret else _placement_obstacle(cuda, devices)) or _kernel_obstacle(call, operands)
+    if call.backend == "auto" and (reason := obstacle or call.xla_advantage(operands)):
+        return Choice("xla", reason)
+    if obstacle:
+        raise ValueError(f'{call.name} cannot run with backend="{call.backend}": {obstacle}')
+    gpu = Gpu(interpret=True) if interpret else Gpu.of(jax.extend.backend.get_default_device())
+    return Choice("interpret" if interpret else "pallas", call.plan(operands, gpu), gpu)
+
+
+def implementation(call: "Call", operands: Operands, cuda: bool, target: Target) -> Callable[[Operands], Arrays]:
+    gpu = choose(call, operands, cuda, target.devices).gpu
+    if gpu is None:
+        return functools.partial(call.on_xla, target=target)
+    return functools.partial(call.on_gpu, gpu=gpu, launch=_on_host if gpu.interpret else _in_place)
+
+
+def _placement_obstacle(cuda: bool, devices: int) -> str | None:
+    if not cuda:
+        return 'the kernels need a CUDA GPU (backend="interpret" runs them without one)'
+    if devices > 1:
+        return (
+            f"XLA shards the program over {devices} devices automatically and would gather a kernel's input; "
+            "use explicit mesh axes or shard_map to get the kernels"
+        )
+    return device_obstacle(jax.extend.backend.get_default_device())
+
+
+def _kernel_obstacle(call: "Call", operands: Operands) -> str | None:
+    if not all(isinstance(n, int) for n in operands.shape):
+        return f"the shape {operands.shape} is symbolic"
+    dtypes = [*(x.dtype for x in jax.tree.leaves(operands)), *call.output_dtypes]
+    return version_obstacle() or next(filter(None, map(dtype_obstacle, dtypes)), None) or call.obstacle(operands)
+
+
+def _in_place(kernels: Callable[[Operands], Arrays], operands: Operands) -> Arrays:
+    return kernels(operands)
+
+
+_interpreter_lock = threading.Lock()
+"""The interpreter keeps its memory in a global."""
+
+
+def _on_host(kernels: Callable[[Operands], Arrays], operands: Operands) -> Arrays:
+    """The interpreter has ordered effects, which a primitive cannot take on while it is lowered.
+
+    Arrays cross as bytes, because a callback's thread does not see `jax.enable_x64`.
+    """
+    leaves, tree = jax.tree.flatten(operands)
+    inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
+    program = jax.jit(lambda *leaves: kernels(tree.unflatten(leaves))).trace(*inputs)
+    x64 = jax.config.jax_enable_x64
+
+    def callback(*buffers: jax.Array) -> list[np.ndarray]:
+        with _interpreter_lock, jax.enable_x64(x64), jax.default_device(jax.devices("cpu")[0]):
+            arrays = [np.asarray(x).view(like.dtype).reshape(like.shape) for x, like in zip(buffers, inputs, strict=True)]
+            return [np.asarray(y).reshape(-1).view(np.uint8) for y in compiled()(*arrays)]
+
+    compiled = functools.cache(lambda: program.lower().compile())
+    outputs = program.out_info
+    sizes = [jax.ShapeDtypeStruct((math.prod(y.shape) * y.dtype.itemsize,), np.uint8) for y in outputs]
+    results = jax.pure_callback(callback, sizes, *(x.reshape(-1).view(np.uint8) for x in leaves))
+    return tuple(y.view(like.dtype).reshape(like.shape) for y, like in zip(results, outputs, strict=True))

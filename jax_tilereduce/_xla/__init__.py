@@ -1,0 +1,1 @@
+"""The jnp lowerings: what runs wherever the kernels do not."""
