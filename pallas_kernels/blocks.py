@@ -23,7 +23,9 @@ from pallas_kernels.walk import repeat_while
 class TileOperator(Protocol):
     """A `jax_tilereduce.Operator`, or what `jax_tilereduce.named` returns."""
 
-    def specialize(self, dtypes: Sequence[np.dtype], size: int, backwards: bool, seeded: bool) -> tuple[Algebra, Arrays]:
+    def specialize(
+        self, dtypes: Sequence[np.dtype], size: int, backwards: bool, seeded: bool
+    ) -> tuple[Algebra, Arrays]:
         """The algebra for `size` elements of `dtypes`, and the scalars that it closes over."""
 
 

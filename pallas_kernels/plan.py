@@ -109,9 +109,7 @@ class Plan:
         return f"{self.tier} for each tile, {self.blocks} blocks in all ({details})"
 
 
-def make_plan(
-    geometry: Geometry, operands: Operands, algebra: Algebra, gpu: Gpu | None, *, scan: bool = False
-) -> Plan:
+def make_plan(geometry: Geometry, operands: Operands, algebra: Algebra, gpu: Gpu | None, *, scan: bool = False) -> Plan:
     """Without a `gpu`, a single block will do all the work."""
     tuning = TUNING
     largest = max(x.size for x in operands.arrays)

@@ -25,7 +25,9 @@ from pallas_kernels.reduce import initial_state, partial_states
 from pallas_kernels.walk import RUN, UNROLL, Packets, Walk
 
 
-def scan(algebra: Algebra, operands: Operands, tile: Tile, gpu: Gpu, name: str, *, reverse: bool, exclusive: bool) -> Arrays:
+def scan(
+    algebra: Algebra, operands: Operands, tile: Tile, gpu: Gpu, name: str, *, reverse: bool, exclusive: bool
+) -> Arrays:
     """The running result within each tile."""
     geometry = Geometry.of(operands, tile)
     plan = make_plan(geometry, operands, algebra, gpu, scan=True)

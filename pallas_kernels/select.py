@@ -34,7 +34,9 @@ def select_best(operands: Operands, axis: int, k: int, largest: bool, gpu: Gpu, 
     padded = (*shape[:axis], packets * registers, *shape[axis + 1 :])
     outputs = [jax.ShapeDtypeStruct(padded, dtype) for dtype in (x.dtype, np.int32)]
     written = Geometry.of(Operands((outputs[0],)), tile)  # type: ignore[arg-type]
-    writing = dataclasses.replace(plan, run=registers, unroll=1, steps=1, packets=packets, columns=written.kept[-1].size)
+    writing = dataclasses.replace(
+        plan, run=registers, unroll=1, steps=1, packets=packets, columns=written.kept[-1].size
+    )
     codec = _Codec(x.dtype, largest, packed=len(operands.arrays) == 1 and shape[axis] < 2**15 and x.dtype.itemsize <= 2)
     body = functools.partial(_body, codec, lanes, (geometry, plan), (written, writing))
     results = simt.launch(body, operands, outputs, blocks=plan.blocks, name=name, interpret=gpu.interpret)
@@ -122,10 +124,15 @@ class _Codec:
     def decode(self, words: Arrays) -> Arrays:
         key, tag = (words[0] >> 16, words[0] & 0xFFFF) if self.packed else words
         if jnp.issubdtype(self.dtype, jnp.floating):
-            bits = jnp.where(key < self._sign, self._sign - key, key - self._sign) | (tag & 1).astype(key.dtype) * self._sign
+            bits = (
+                jnp.where(key < self._sign, self._sign - key, key - self._sign)
+                | (tag & 1).astype(key.dtype) * self._sign
+            )
         else:
             bits = key ^ self._integer_flips
-        bits = jnp.where(tag == 0, extreme(self.dtype, highest=not self.largest).view(self._bits), bits.astype(self._bits))
+        bits = jnp.where(
+            tag == 0, extreme(self.dtype, highest=not self.largest).view(self._bits), bits.astype(self._bits)
+        )
         x = bits != 0 if self.dtype == np.bool_ else lax.bitcast_convert_type(bits, self.dtype)
         return x, jnp.where(tag == 0, -1, (self._last_index - (tag >> 1)).astype(np.int32))
 

@@ -71,7 +71,9 @@ class Walk:
         self.tile_shape: Shape = (plan.repeat, 1, 1, plan.group)
 
         self._first_team = block.astype(self._dtype) * plan.teams_per_block
-        team = self._first_team + self.team.number.astype(self._dtype) + self._range(plan.repeat, 0, THREADS // plan.team)
+        team = (
+            self._first_team + self.team.number.astype(self._dtype) + self._range(plan.repeat, 0, THREADS // plan.team)
+        )
         *outer, last = (dim.size for dim in geometry.kept)
         self._split, *kept, column = unravel(team, (plan.splits, *outer, plan.columns))
         self._kept = [*kept, column * plan.group]
@@ -194,7 +196,9 @@ class Walk:
         layout = _Layout.of(packets.run, strides.reduced[-1], plan.group, strides.kept[-1])
         moves = [*strides.kept[:-1], *strides.reduced[:-1]]
         moves.append(plan.group * strides.kept[-1] if plan.columns > 1 else 0)
-        moves.append(packets.run * strides.reduced[-1] if packets.run == 1 or geometry.reduced[-1].size > plan.run else 0)
+        moves.append(
+            packets.run * strides.reduced[-1] if packets.run == 1 or geometry.reduced[-1].size > plan.run else 0
+        )
         if geometry.ragged:
             moves.append(buffer.size)  # So that no vector is partly past the end.
         if self._peeled and packets.run > 1:

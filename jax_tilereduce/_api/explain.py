@@ -1,6 +1,5 @@
 """Says what would run each operation of a function, and why."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jax_tilereduce._primitives.backends import choose
 from jax_tilereduce._primitives.call import Call
+from jax_tilereduce._primitives.mesh import automatic_devices
 
 
 class Decision(NamedTuple):
@@ -53,9 +53,8 @@ def _decisions(jaxpr: Jaxpr, cuda: bool, devices: int) -> Iterator[Decision]:
     for eqn in jaxpr.eqns:
         if isinstance(call := eqn.params.get("call"), Call):
             avals: list[Any] = [var.aval for var in eqn.invars]
-            mesh, operands = avals[0].sharding.mesh, eqn.params["tree"].unflatten(avals)
-            free = math.prod(n for name, n in mesh.shape.items() if name not in mesh.manual_axes)
-            choice = choose(call, operands, cuda, devices if mesh.empty else free)
+            operands, output = eqn.params["tree"].unflatten(avals), eqn.outvars[0].aval
+            choice = choose(call, operands, cuda, automatic_devices(output.sharding.mesh, devices))  # type: ignore[attr-defined]
             yield Decision(call.name, operands.shape, choice.backend, choice.reason)
         for inner in jaxprs_in_params(eqn.params):
             yield from _decisions(inner, cuda, devices)

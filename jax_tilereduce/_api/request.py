@@ -11,7 +11,8 @@ from jax_tilereduce._api import arguments, sharding
 from jax_tilereduce._operators.custom import Operator
 from jax_tilereduce._operators.fitting import fit, flatten_operators
 from jax_tilereduce._operators.named import Extent, Named
-from jax_tilereduce._primitives import mesh
+from jax_tilereduce._operators.varying import vary, varying_axes
+from jax_tilereduce._primitives.mesh import Across
 from jax_tilereduce._primitives.reduce import Reduce
 from jax_tilereduce._primitives.scan import Scan
 from pallas_kernels.algebra import Operands
@@ -54,7 +55,9 @@ def submit(
     where = None if where is None else arguments.checked_array("`where`", where)
     axis, tile = arguments.integers("axis", axis), arguments.integers("tile", tile)
     backend = arguments.checked_backend(backend)
-    request = _Request(tuple(ops), tree, map, axis, tile, bool(keepdims), sharding.manual_axes(axis_name), scan, backend)
+    request = _Request(
+        tuple(ops), tree, map, axis, tile, bool(keepdims), sharding.manual_axes(axis_name), scan, backend
+    )
     # A user's function may close over anything, and a Python int's value must be seen to be checked.
     seeds = [arguments.checked_array("`initial`", x) for x in jax.tree.leaves(initial)]
     cacheable = map is None and all(isinstance(one, Named) for one in ops) and not any(type(x) is int for x in seeds)
@@ -89,13 +92,15 @@ def _flattened(operands: Operands) -> Operands:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, shape).reshape(-1), operands)
 
 
-def _on_shard(request: _Request, layout: arguments.Layout, extent: Extent, operands: Operands, across: mesh.Across) -> Any:
+def _on_shard(request: _Request, layout: arguments.Layout, extent: Extent, operands: Operands, across: Across) -> Any:
     tile, op = layout.tile, request.tree.unflatten(request.ops)
-    varying = mesh.varying_axes(operands) | set(request.axis_names)
-    fitted = fit(op, [x.dtype for x in operands.arrays], extent, request.map, operands.initial, varying)
+    fit_for = functools.partial(fit, op, [x.dtype for x in operands.arrays], extent, request.map, operands.initial)
+    fitted = fit_for(varying := varying_axes(operands) | set(request.axis_names))
+    if not varying_axes(fitted.captured) <= varying:
+        fitted = fit_for(varying := varying | varying_axes(fitted.captured))
     initial = tuple(arguments.with_rank(x, len(tile)) for x in fitted.initial)
     captured = tuple(jnp.expand_dims(x, range(len(tile))) for x in fitted.captured)
-    operands = mesh.equally_varying(Operands(operands.arrays, operands.where, initial, captured), varying)
+    operands = Operands(vary(operands.arrays, varying), operands.where, initial, captured)
     common: dict[str, Any] = {"operator": fitted.operator, "backend": request.backend}
     if request.scan:
         axis = request.axis % len(tile)

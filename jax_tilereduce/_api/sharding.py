@@ -15,7 +15,7 @@ from pallas_kernels.algebra import Operands, Tile, tile_counts
 def per_shard(local: Callable[[Operands, Across], Any], operands: Operands, tile: Tile, *, reduces: bool) -> Any:
     """Calls `local` with the axes that go on across devices. Results are sharded as jnp would have them."""
     shardings = [jax.typeof(x).sharding for x in operands.elementwise]
-    mesh = next((s.mesh for s in shardings if s.mesh.explicit_axes), None)
+    mesh = next((s.mesh for s in shardings if any(s.spec)), None)
     if mesh is None:
         return local(operands, ())
     shape, counts = operands.shape, tile_counts(operands.shape, tile)
@@ -40,7 +40,7 @@ def per_shard(local: Callable[[Operands, Across], Any], operands: Operands, tile
         mesh=mesh,
         in_specs=(jax.tree.map(lambda x: spec(jnp.shape(x)), operands),),
         out_specs=out,
-        axis_names=set(mesh.explicit_axes),
+        axis_names={name for names in axes for name in names},
     )
     return jax.jit(mapped)(jax.tree.map(placed, operands))
 

@@ -78,4 +78,6 @@ def _top_k(x: jax.Array, where: jax.Array | None, k: int, axis: int, largest: bo
         values, chosen = select(k, Operands((values,), indices >= 0))
         return values, jnp.where(chosen < 0, -1, jnp.take_along_axis(indices, chosen, axis))
 
-    return sharding.per_shard(on_shard, operands, tuple(None if i == axis else 1 for i in range(len(shape))), reduces=True)
+    return sharding.per_shard(
+        on_shard, operands, tuple(None if i == axis else 1 for i in range(len(shape))), reduces=True
+    )

@@ -49,7 +49,9 @@ def count_dtype(size: Any) -> np.dtype:
 class Specializable:
     """Makes an operator a `pallas_kernels.blocks.TileOperator`."""
 
-    def specialize(self, dtypes: Sequence[np.dtype], size: int, backwards: bool, seeded: bool) -> tuple[Algebra, Arrays]:
+    def specialize(
+        self, dtypes: Sequence[np.dtype], size: int, backwards: bool, seeded: bool
+    ) -> tuple[Algebra, Arrays]:
         from jax_tilereduce._operators.fitting import fit_for_kernel
 
         return fit_for_kernel(self, dtypes, size, backwards, seeded)

@@ -126,7 +126,9 @@ def fit_operator(op: Operator, elements: Elements, closures: Closures) -> tuple[
 
     def lift(*values: jax.Array) -> list[jax.Array]:
         element = elements.tree.unflatten(values)
-        return as_state("an element", element) if op.lift is None else as_state("the result of `lift`", op.lift(element))
+        return (
+            as_state("an element", element) if op.lift is None else as_state("the result of `lift`", op.lift(element))
+        )
 
     def combine(*leaves: jax.Array) -> list[jax.Array]:
         left, right = tree.unflatten(leaves[: len(identity)]), tree.unflatten(leaves[len(identity) :])

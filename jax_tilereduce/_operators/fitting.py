@@ -50,7 +50,10 @@ def fit(
     ops, tree = flatten_operators(op)
     closures = Closures(varying)
     if map is None:
-        function, elements = None, Elements(jax.tree.structure(0 if len(dtypes) == 1 else (0,) * len(dtypes)), (*dtypes,))
+        function, elements = (
+            None,
+            Elements(jax.tree.structure(0 if len(dtypes) == 1 else (0,) * len(dtypes)), (*dtypes,)),
+        )
     else:
         function, elements = fit_map(map, dtypes, closures)
     try:
@@ -70,7 +73,9 @@ def fit(
     return Fitted(operator, tuple(seeds), tuple(closures.captured), jax.tree.structure(tree.unflatten(results)))
 
 
-def fit_for_kernel(op: Any, dtypes: Sequence[np.dtype], size: int, backwards: bool, seeded: bool) -> tuple[Fused, Arrays]:
+def fit_for_kernel(
+    op: Any, dtypes: Sequence[np.dtype], size: int, backwards: bool, seeded: bool
+) -> tuple[Fused, Arrays]:
     """For a call inside a user's kernel, which has no XLA to fall back on."""
     _check_initial(op, Extent(size), seeded)
     fitted = fit(op, dtypes, Extent(size, backwards=backwards))

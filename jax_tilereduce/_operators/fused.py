@@ -70,7 +70,9 @@ class Fused:
         return _joined(part.lift(elements, group) for part in self.parts)
 
     def combine(self, left: Arrays, right: Arrays) -> Arrays:
-        return _joined(part.combine(a, b) for (part, a), (_, b) in zip(self.states(left), self.states(right), strict=True))
+        return _joined(
+            part.combine(a, b) for (part, a), (_, b) in zip(self.states(left), self.states(right), strict=True)
+        )
 
     def seed(self, initial: Arrays) -> Arrays:
         return _joined(part.seed(leaves) if leaves else part.identity() for part, leaves in self.initials(initial))

@@ -111,17 +111,23 @@ class Moments(NamedTuple):
 
     @property
     def count(self) -> jax.Array:  # type: ignore[override]
-        """How many elements there were. A float, since a stream may outgrow 32-bit integers."""
+        """How many elements there were. Without `jax_enable_x64` this alone stops at 2**31 - 1."""
+        laps = self.laps.astype(int)
+        highest = jnp.iinfo(laps.dtype).max
+        return jnp.where(laps > highest // _LAP, highest, laps * _LAP + self.rest)
+
+    @property
+    def _weight(self) -> jax.Array:
         return self.laps.astype(self.squares.dtype) * _LAP + self.rest.astype(self.squares.dtype)
 
     @property
     def mean(self) -> jax.Array:
         """The mean, or NaN without elements."""
-        return jnp.where(self.count > 0, self.pivot + self.offset, np.nan)
+        return jnp.where(self._weight > 0, self.pivot + self.offset, np.nan)
 
     def var(self, ddof: float = 0) -> jax.Array:
         """The variance, with `count - ddof` degrees of freedom."""
-        return _variance(self.squares, self.count, ddof)
+        return _variance(self.squares, self._weight, ddof)
 
     def std(self, ddof: float = 0) -> jax.Array:
         """The square root of `var(ddof)`."""
@@ -167,13 +173,13 @@ class Streamed(Builtin):
 
     def backward_initial(self, initial: Arrays, state: Arrays, cotangents: Cotangents) -> Cotangents:
         earlier, later = Moments(*initial), Moments(*state)
-        deviation = jnp.where(earlier.count > 0, earlier.pivot - later.pivot + (earlier.offset - later.offset), 0)
-        of_mean = earlier.count * (cotangents[3] / jnp.maximum(later.count, 1) + 2 * cotangents[4] * deviation)
+        deviation = jnp.where(earlier._weight > 0, earlier.pivot - later.pivot + (earlier.offset - later.offset), 0)
+        of_mean = earlier._weight * (cotangents[3] / jnp.maximum(later._weight, 1) + 2 * cotangents[4] * deviation)
         return None, None, of_mean, of_mean, cotangents[4]
 
 
 def _counted(state: Arrays) -> Arrays:
-    return Moments(*state).count, *state[2:]
+    return Moments(*state)._weight, *state[2:]
 
 
 class LogSumExp(Builtin):

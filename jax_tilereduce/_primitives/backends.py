@@ -53,7 +53,7 @@ def implementation(call: "Call", operands: Operands, cuda: bool, target: Target)
 
 def _placement_obstacle(cuda: bool, devices: int) -> str | None:
     if not cuda:
-        return 'the kernels need a CUDA GPU (backend="interpret" runs them without one)'
+        return 'this is compiled for a CPU or TPU, and the kernels need CUDA (backend="interpret" runs them anywhere)'
     if devices > 1:
         return (
             f"XLA shards the program over {devices} devices automatically and would gather a kernel's input; "
@@ -89,7 +89,9 @@ def _on_host(kernels: Callable[[Operands], Arrays], operands: Operands) -> Array
 
     def callback(*buffers: jax.Array) -> list[np.ndarray]:
         with _interpreter_lock, jax.enable_x64(x64), jax.default_device(jax.devices("cpu")[0]):
-            arrays = [np.asarray(x).view(like.dtype).reshape(like.shape) for x, like in zip(buffers, inputs, strict=True)]
+            arrays = [
+                np.asarray(x).view(like.dtype).reshape(like.shape) for x, like in zip(buffers, inputs, strict=True)
+            ]
             return [np.asarray(y).reshape(-1).view(np.uint8) for y in compiled()(*arrays)]
 
     compiled = functools.cache(lambda: program.lower().compile())

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jax_tilereduce._operators.varying import vary, varying_axes
 from jax_tilereduce._primitives import backends, mesh
 from jax_tilereduce._primitives.tangents import Tangents
 from jax_tilereduce._xla.tiling import Target
@@ -32,7 +33,9 @@ class Call(abc.ABC):
             cls.primitive = _define(primitive)
 
     def __call__(self, operands: Operands) -> Arrays:
-        leaves, tree = jax.tree.flatten(mesh.equally_varying(operands))
+        # Captured values keep the types that their functions were traced with.
+        varying = vary(operands._replace(captured=()), varying_axes(operands))
+        leaves, tree = jax.tree.flatten(varying._replace(captured=operands.captured))
         return tuple(self.primitive.bind(*leaves, call=self, tree=tree))
 
     @property
@@ -100,14 +103,15 @@ def _define(name: str) -> Primitive:
 
 
 def _abstract_eval(*avals: Any, call: Call, tree: Any) -> list[Any]:
-    shape = call.output_shape(tree.unflatten(avals).shape)
-    first = mesh.without_varying(avals[0], call.agreed_axes)
-    return [first.update(shape=shape, dtype=dtype, weak_type=False) for dtype in call.output_dtypes]
+    like = mesh.output_type(avals, tree.unflatten(avals).shape, call.agreed_axes)
+    return [like.update(shape=call.output_shape(like.shape), dtype=dtype) for dtype in call.output_dtypes]
 
 
 def _lower(platform: str | None, context: Any, *args: Any, call: Call, tree: Any) -> Any:
-    target = Target(platform == "cpu", mesh.automatic_devices(context.module_context.axis_context))
-    run = backends.implementation(call, tree.unflatten(context.avals_in), platform == "cuda", target)
+    avals, devices = tree.unflatten(context.avals_in), getattr(context.module_context.axis_context, "num_devices", 1)
+    output = context.avals_out[0]
+    target = Target(platform == "cpu", mesh.automatic_devices(output.sharding.mesh, devices))
+    run = mesh.on_each_shard(backends.implementation(call, avals, platform == "cuda", target), output)
     return mlir.lower_fun(lambda *leaves: run(tree.unflatten(leaves)), multiple_results=True)(context, *args)
 
 

@@ -62,7 +62,9 @@ def _walk(algebra: Algebra, tile: Tile, axis: int, size: int, operands: Operands
 
         @jax.checkpoint
         def states(chunk_tangents: Operands) -> Any:
-            return push_forward(functools.partial(reduce, algebra, tile=tile), jax.tree.map(chunk, operands), chunk_tangents)
+            return push_forward(
+                functools.partial(reduce, algebra, tile=tile), jax.tree.map(chunk, operands), chunk_tangents
+            )
 
         leaves, tree = jax.tree.flatten(tangents)
         pairs = list(map(take, leaves))
@@ -88,7 +90,9 @@ def _shear(x: jax.Array, chunk: jax.Array, start: jax.Array, *, axis: int, into_
 
 
 def _shear_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    return _shear_p.bind(*primals, **params), _shear_p.bind(*map(ad.instantiate_zeros, tangents[:2]), primals[2], **params)
+    return _shear_p.bind(*primals, **params), _shear_p.bind(
+        *map(ad.instantiate_zeros, tangents[:2]), primals[2], **params
+    )
 
 
 def _shear_transpose(cotangents: Sequence[Any], x: Any, chunk: Any, start: Any, *, axis: int, into_chunk: bool) -> Any:

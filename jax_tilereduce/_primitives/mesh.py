@@ -1,7 +1,7 @@
 """Work that spans the devices of a `shard_map`. Only partial states cross between them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_tilereduce._xla import reduce as xla_reduce
 from jax_tilereduce._xla import scan as xla_scan
-from pallas_kernels.algebra import Algebra, Arrays, Operands, Staged, Tile, broadcast, tile_lengths
+from pallas_kernels.algebra import Algebra, Arrays, Operands, Shape, Staged, Tile, broadcast, tile_lengths
 
 Tree = TypeVar("Tree")
 
@@ -22,19 +22,13 @@ def names(across: Across) -> tuple[Any, ...]:
     return tuple(name for _, of_axis in across for name in of_axis)
 
 
-def varying_axes(tree: Any) -> frozenset[Any]:
-    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(tree)))
-
-
-def equally_varying(tree: Tree, also: frozenset[Any] = frozenset()) -> Tree:
-    if not (axes := varying_axes(tree) | also):
-        return tree
-    return jax.tree.map(lambda x: lax.pcast(x, tuple(sorted(axes - varying_axes(x))), to="varying"), tree)
-
-
-def without_varying(aval: Any, axes: tuple[Any, ...]) -> Any:
-    kind = aval.manual_axis_type
-    return aval.update(manual_axis_type=kind.update(varying=kind.varying - set(axes)))
+def output_type(avals: Sequence[Any], shape: Shape, agreed: tuple[Any, ...]) -> Any:
+    """The operands' common type, but the same on all devices along the `agreed` mesh axes."""
+    first, kind = avals[0], avals[0].manual_axis_type
+    spec = (next(filter(None, (x.sharding.spec[axis] for x in avals)), None) for axis in range(len(shape)))
+    sharding = max((x.sharding for x in avals), key=lambda s: s.mesh.size).update(spec=jax.P(*spec))
+    kind = kind.update(varying=kind.varying - set(agreed))
+    return first.update(shape=shape, weak_type=False, sharding=sharding, manual_axis_type=kind)
 
 
 def total(tree: Tree, across: Across) -> Tree:
@@ -46,15 +40,43 @@ def counted_once(x: jax.Array, across: Across) -> jax.Array:
     return jnp.where(lax.axis_index(names(across)) == 0, x, 0) if across else x
 
 
-def automatic_devices(axis_context: Any) -> int:
-    """How many devices XLA partitions a program over, given the context of its lowering."""
-    if hasattr(axis_context, "manual_axes"):
-        return math.prod(n for name, n in axis_context.mesh.shape.items() if name not in axis_context.manual_axes)
-    return getattr(axis_context, "num_devices", 1)
+def automatic_devices(mesh: Any, devices: int) -> int:
+    """How many devices XLA partitions an operation over by itself, of those in the whole program."""
+    return devices if mesh.empty else math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+
+def unsplit(x: jax.Array, axis: int) -> jax.Array:
+    """Keeps XLA from sharding `axis` over automatic mesh axes."""
+    mesh = jax.typeof(x).sharding.mesh
+    if not mesh.auto_axes or mesh.explicit_axes:
+        return x
+    spec = jax.P(*(None if i == axis else jax.P.UNCONSTRAINED for i in range(x.ndim)))
+    return lax.with_sharding_constraint(x, jax.NamedSharding(mesh, spec))
+
+
+def on_each_shard(run: Callable[[Operands], Arrays], output: Any) -> Callable[[Operands], Arrays]:
+    """Explicit axes that reach a primitive shard nothing but its `vmap` axes, so devices work alone."""
+    mesh, spec = output.sharding.mesh, output.sharding.spec
+    if not mesh.explicit_axes:
+        return run
+
+    def spec_of(x: jax.Array) -> jax.P:
+        return jax.P(*(None if n == 1 else names for n, names in zip(x.shape, spec, strict=False)))
+
+    def mapped(operands: Operands) -> Arrays:
+        operands = jax.tree.map(lambda x: jax.reshard(x, jax.NamedSharding(mesh, spec_of(x))), operands)
+        specs, axes = (jax.tree.map(spec_of, operands),), set(mesh.explicit_axes)
+        return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=spec, axis_names=axes, check_vma=False)(operands)
+
+    return mapped
 
 
 def reduce_across(
-    locally: Callable[[Algebra, Operands, Tile], Arrays], algebra: Algebra, operands: Operands, tile: Tile, across: Across
+    locally: Callable[[Algebra, Operands, Tile], Arrays],
+    algebra: Algebra,
+    operands: Operands,
+    tile: Tile,
+    across: Across,
 ) -> Arrays:
     if not across:
         return locally(algebra, operands, tile)

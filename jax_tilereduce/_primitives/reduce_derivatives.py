@@ -10,6 +10,7 @@ from jax import lax
 
 from jax_tilereduce._operators.base import Builtin, Cotangents, is_inexact
 from jax_tilereduce._operators.guarded import Guarded
+from jax_tilereduce._operators.varying import vary, varying_axes
 from jax_tilereduce._primitives import mesh
 from jax_tilereduce._primitives.algebraic import AlgebraicCall
 from jax_tilereduce._primitives.chunks import reduce_in_chunks
@@ -47,9 +48,9 @@ def _states(call: AlgebraicCall, operands: Operands, inputs: list[jax.Array]) ->
 
 def _forward(call: AlgebraicCall, operands: Operands, inputs: list[jax.Array]) -> Any:
     state = call(operands)
-    varying = mesh.equally_varying((state, operands))[0]
+    varying, inputs = vary((state, inputs), varying_axes(operands))
     floats = tuple(leaf if is_inexact(leaf.dtype) else None for leaf in varying)
-    return (floats, state), (varying, operands.where, mesh.equally_varying((inputs, operands))[0])
+    return (floats, state), (varying, operands.where, inputs)
 
 
 def _backward(call: AlgebraicCall, residuals: Any, cotangents: Any) -> Any:

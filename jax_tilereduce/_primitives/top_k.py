@@ -19,6 +19,7 @@ from jax_tilereduce._operators.fused import Fused
 from jax_tilereduce._operators.named import Extent, Named
 from jax_tilereduce._primitives.backends import Launch
 from jax_tilereduce._primitives.call import Call
+from jax_tilereduce._primitives.mesh import unsplit
 from jax_tilereduce._primitives.tangents import Tangents
 from jax_tilereduce._xla import reduce as xla_reduce
 from jax_tilereduce._xla import top_k as xla
@@ -89,7 +90,12 @@ class TopK(Call, primitive="tile_top_k"):
         values, indices = self(operands)
         if tangents.arrays[0] is None or not is_inexact(self.dtype):
             return (values, indices), (None, None)
-        return (values, indices), (jnp.where(indices < 0, 0, self._take(tangents.arrays[0], indices)), None)
+        # Given indices that are split along the axis, XLA would all-reduce the whole gradient.
+        whole = unsplit(indices, self.axis)
+        return (values, indices), (
+            unsplit(jnp.where(whole < 0, 0, self._take(tangents.arrays[0], whole)), self.axis),
+            None,
+        )
 
     def _take(self, x: jax.Array, indices: jax.Array) -> jax.Array:
         return jnp.take_along_axis(x, jnp.clip(indices, 0, x.shape[self.axis] - 1), self.axis, mode="promise_in_bounds")

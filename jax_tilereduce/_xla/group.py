@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.algebra import Arrays, Combine, Group, Monoid, broadcast, pairwise, sliced
+from pallas_kernels.algebra import AND, OR, XOR, Arrays, Combine, Group, Monoid, broadcast, pairwise, sliced
 
 _SYMBOLIC_CHUNK = 1024
 
@@ -17,6 +17,27 @@ _SYMBOLIC_CHUNK = 1024
 class XlaGroup(Group):
     partitioned: bool = False
     """Whether XLA may have spread the elements over devices."""
+
+    @property
+    def drops_nan(self) -> bool:
+        """Whether XLA's maxima and minima may lose a NaN, as they do between devices."""
+        return self.partitioned
+
+    def reduce(self, monoid: Monoid, x: jax.Array, dtype: np.dtype | None = None) -> jax.Array:
+        dtype = x.dtype if dtype is None else dtype
+        if self.partitioned and (monoid is XOR or (monoid in (AND, OR) and dtype != np.bool_)):
+            # No all-reduce is bitwise.
+            identity = (jnp.asarray(monoid.identity(dtype)),)
+            return self.fold(lambda a, b: (monoid.combine(a[0], b[0]),), identity, (x.astype(dtype),))[0]
+        result = super().reduce(monoid, x, dtype)
+        if (
+            self.drops_nan
+            and self.axes
+            and monoid.combine in (lax.max, lax.min)
+            and jnp.issubdtype(dtype, jnp.floating)
+        ):
+            return jnp.where(super().reduce(OR, x != x), np.nan, result)
+        return result
 
     def exp(self, x: jax.Array) -> jax.Array:
         return jnp.exp(x)

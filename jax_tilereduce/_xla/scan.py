@@ -33,7 +33,9 @@ def scan(
         return tuple(jnp.zeros(tiling.shape, dtype) for dtype in algebra.output_dtypes)
     position = group.offsets(jax.dtypes.canonicalize_dtype(np.uint64))
     origin = jnp.asarray(group.size - 1, position.dtype) - position if reverse else position
-    states = broadcast(algebra.lift(operands.arrays, dataclasses.replace(group, axes=(), strides=(), origin=origin)), group.shape)
+    states = broadcast(
+        algebra.lift(operands.arrays, dataclasses.replace(group, axes=(), strides=(), origin=origin)), group.shape
+    )
     if group.axes:
         states = running(states, group.axes, exclusive)
     elif exclusive:

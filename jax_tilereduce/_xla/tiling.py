@@ -54,7 +54,9 @@ class Tiling:
 
     def elements(self, x: jax.Array) -> jax.Array:
         """The view of an array that broadcasts to the elements."""
-        factors = [(1,) * len(f) if n != full else f for n, full, f in zip(x.shape, self.shape, self.factors, strict=True)]
+        factors = [
+            (1,) * len(f) if n != full else f for n, full, f in zip(x.shape, self.shape, self.factors, strict=True)
+        ]
         padding = [(0, math.prod(f) - n, 0) for n, f in zip(x.shape, factors, strict=True)]
         if any(high != 0 for _, high, _ in padding):
             x = lax.pad(x, np.zeros((), x.dtype), padding)
@@ -86,7 +88,7 @@ class Tiling:
         masks += [] if where is None else [self.elements(where)]
         valid = functools.reduce(jnp.logical_and, masks) if masks else None
         strides = tuple(math.prod(shape[later] for later in axes[i + 1 :]) for i in range(len(axes)))
-        cls = CpuGroup if self.target.cpu else XlaGroup
+        cls = CpuGroup if self.target == Target(cpu=True) else XlaGroup
         return cls(shape, tuple(axes), valid, 0, strides, partitioned=self.target.devices > 1)
 
     def view(self, operands: Operands) -> tuple[Operands, XlaGroup]:

@@ -55,5 +55,7 @@ def _partitioned(x: jax.Array, valid: jax.Array | None, axis: int, k: int, large
     length = x.shape[axis] // pieces
     arrays = x, jnp.ones(x.shape, bool) if valid is None else valid, lax.broadcasted_iota(np.int32, x.shape, axis)
     x, valid, positions = (y.reshape(*y.shape[:axis], pieces, length, *y.shape[axis + 1 :]) for y in arrays)
-    x, positions = (lax.collapse(y, axis, axis + 2) for y in _sorted(x, valid, positions, axis + 1, min(k, length), largest))
+    x, positions = (
+        lax.collapse(y, axis, axis + 2) for y in _sorted(x, valid, positions, axis + 1, min(k, length), largest)
+    )
     return _sorted(x, positions >= 0, positions, axis, k, largest)

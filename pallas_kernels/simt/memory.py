@@ -25,7 +25,9 @@ class Memory:
         self._refs, self._constant = [*refs, scratch], constant
         self.thread = arith.remui(mgpu.thread_idx(), scalar(THREADS, _U32))
 
-    def load(self, slot: int, dtype: np.dtype, width: int, start: ir.Value, mask: ir.Value | None = None) -> list[ir.Value]:
+    def load(
+        self, slot: int, dtype: np.dtype, width: int, start: ir.Value, mask: ir.Value | None = None
+    ) -> list[ir.Value]:
         word_bits, words, suffix = _vector_form(dtype, width)
         space, address = self._address(slot, dtype, start)
         targets = [f"${i}" for i in range(words)]
@@ -56,7 +58,9 @@ class Memory:
         text = f"st.{space}{suffix} [${words}], {_braced([f'${i}' for i in range(words)])};"
         _assembly(text if mask is None else f"@${words + 1} {text}", [], [*packed, address], mask)
 
-    def exchange(self, source: ir.Value, values: Sequence[tuple[ir.Value, np.dtype]], same_warp: bool) -> list[ir.Value]:
+    def exchange(
+        self, source: ir.Value, values: Sequence[tuple[ir.Value, np.dtype]], same_warp: bool
+    ) -> list[ir.Value]:
         words = [word for value, dtype in values for word in _split_words(value, dtype)]
         if same_warp:
             everyone, last_lane = scalar(2**32 - 1, _U32), scalar(31, _U32)

@@ -42,9 +42,7 @@ class Thread(Protocol):
 
 load_p, store_p, exchange_p = (Primitive(f"simt_{name}") for name in ("load", "store", "exchange"))
 store_p.multiple_results = exchange_p.multiple_results = True
-load_p.def_abstract_eval(
-    lambda starts, *_, buffer, width: jax.core.ShapedArray((*starts.shape, width), buffer.dtype)
-)
+load_p.def_abstract_eval(lambda starts, *_, buffer, width: jax.core.ShapedArray((*starts.shape, width), buffer.dtype))
 store_p.def_abstract_eval(lambda *_, buffer: [])
 exchange_p.def_abstract_eval(lambda _, *values, same_warp: values)
 
