@@ -154,6 +154,10 @@ class Group:
         """Reduces up to `limit` elements of each group at a time, if that pays, and gives what is left."""
         return x, self
 
+    def shortcut(self, quick: Callable[[], tuple[Arrays, jax.Array]], careful: Callable[[], Arrays]) -> Arrays:
+        """What `careful` gives. Where branching pays, `quick` goes first and says if its state is good."""
+        return careful()
+
     def sample(self, x: jax.Array) -> jax.Array:
         """One valid element of each group, or anything if it has none."""
         if self.valid is not None or self.size == 0:

@@ -52,15 +52,25 @@ class Var(Builtin):
     def lift(self, values: Arrays, group: Group) -> Arrays:
         x, count = values[0].astype(self.accumulator), group.count(self.counter)
         n = jnp.maximum(count, 1).astype(x.real.dtype)
-        # Deviations from an element are exact for constant input, where sum / count is not.
-        sample = lax.stop_gradient(_finite_or_zero(group.sample(values[0]).astype(x.dtype)))
-        shift = group.reduce(ADD, x - sample) / n.astype(x.dtype)
-        if not group.axes:
-            return count, sample, shift, jnp.where(jnp.isfinite(shift), jnp.zeros_like(n), np.nan)
-        pivot = lax.stop_gradient(sample + shift)
-        offset = sample - pivot + shift
-        squares = group.reduce(ADD, _square(x - pivot)) - n * _square(offset)
-        return count, pivot, offset, jnp.where(squares < 0, 0, squares)
+
+        def quick() -> tuple[Arrays, jax.Array]:
+            """Good while the mean is within a few deviations of zero, so that its rounding is harmless."""
+            mean = group.reduce(ADD, values[0], x.dtype) / n.astype(x.dtype)
+            squares = group.reduce(ADD, _square(x - mean))
+            return (count, mean, jnp.zeros_like(mean), squares), n * _square(mean) <= 256 * squares
+
+        def careful() -> Arrays:
+            # Deviations from an element are exact for constant input, where sum / count is not.
+            sample = lax.stop_gradient(_finite_or_zero(group.sample(values[0]).astype(x.dtype)))
+            shift = group.reduce(ADD, x - sample) / n.astype(x.dtype)
+            if not group.axes:
+                return count, sample, shift, jnp.where(jnp.isfinite(shift), jnp.zeros_like(n), np.nan)
+            pivot = lax.stop_gradient(sample + shift)
+            offset = sample - pivot + shift
+            squares = group.reduce(ADD, _square(x - pivot)) - n * _square(offset)
+            return count, pivot, offset, jnp.where(squares < 0, 0, squares)
+
+        return group.shortcut(quick, careful)
 
     def combine(self, left: Arrays, right: Arrays) -> Arrays:
         (m, pivot, offset, squares), (n, other_pivot, other_offset, other_squares) = left, right

@@ -71,7 +71,9 @@ class TopK(Call, primitive="tile_top_k"):
             values, positions = xla.select_best(x, valid, self.axis, self.k, self.largest, target)
             return values, jnp.where(positions < 0, -1, self._take(named[0], positions)) if named else positions
 
-        if target.devices > 1 or not isinstance(operands.shape[self.axis], int):
+        n = operands.shape[self.axis]
+        # XLA has a fast selection for float32 alone.
+        if target.devices > 1 or not isinstance(n, int) or (self.dtype == np.float32 and n < 384 * self.k):
             return select(operands)
         reduce = functools.partial(xla_reduce.reduce, target=target)
         return self._pruned(reduce, select, functools.partial(jnp.sort, axis=self.axis), operands)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.algebra import AND, OR, XOR, Arrays, Combine, Group, Monoid, broadcast, pairwise, sliced
+from pallas_kernels.algebra import AND, OR, XOR, Algebra, Arrays, Combine, Group, Monoid, broadcast, pairwise, sliced
 
 _SYMBOLIC_CHUNK = 1024
 
@@ -18,10 +18,8 @@ class XlaGroup(Group):
     partitioned: bool = False
     """Whether XLA may have spread the elements over devices."""
 
-    @property
-    def drops_nan(self) -> bool:
-        """Whether XLA's maxima and minima may lose a NaN, as they do between devices."""
-        return self.partitioned
+    def lift(self, algebra: Algebra, values: Arrays) -> Arrays:
+        return algebra.lift(values, self)
 
     def reduce(self, monoid: Monoid, x: jax.Array, dtype: np.dtype | None = None) -> jax.Array:
         dtype = x.dtype if dtype is None else dtype
@@ -31,11 +29,12 @@ class XlaGroup(Group):
             return self.fold(lambda a, b: (monoid.combine(a[0], b[0]),), identity, (x.astype(dtype),))[0]
         result = super().reduce(monoid, x, dtype)
         if (
-            self.drops_nan
+            self.partitioned
             and self.axes
             and monoid.combine in (lax.max, lax.min)
             and jnp.issubdtype(dtype, jnp.floating)
         ):
+            # An all-reduce may lose a NaN.
             return jnp.where(super().reduce(OR, x != x), np.nan, result)
         return result
 
