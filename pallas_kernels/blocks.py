@@ -44,7 +44,7 @@ def reduce_tile(
         `out` itself. For an `Operator` it is a state.
       interpret: Pass True when the kernel runs in JAX's interpreter.
     """
-    shape = jax.tree.leaves(tile, _is_ref)[0].shape
+    shape = jax.tree.leaves(tile)[0].shape
     lengths = (None,) * len(shape) if axis is None else _along(axis, len(shape))
     _run(op, tile, out, initial, lengths, interpret, None)
 
@@ -65,7 +65,7 @@ def scan_tile(
     `reverse` and `exclusive` are as in `jax_tilereduce.scan`, and the rest as in `reduce_tile`.
     `initial` has one entry for each line of the scan.
     """
-    rank = len(jax.tree.leaves(tile, _is_ref)[0].shape)
+    rank = len(jax.tree.leaves(tile)[0].shape)
     _run(op, tile, out, initial, _along(axis, rank), interpret, (reverse, exclusive))
 
 
@@ -84,7 +84,7 @@ def _run(
 ) -> None:
     if not hasattr(op, "specialize"):
         raise TypeError(f"`op` must be a jax_tilereduce.Operator or jax_tilereduce.named(...), got {op!r}")
-    tiles, outs, seeds = (jax.tree.leaves(x, _is_ref) for x in (tile, out, initial))
+    tiles, outs, seeds = (jax.tree.leaves(x) for x in (tile, out, initial))
     if len(shapes := {tuple(x.shape) for x in tiles}) > 1:
         raise ValueError(f"the arrays of a tile must have one shape, got {sorted(shapes)}")
     [shape] = shapes

@@ -40,12 +40,25 @@ class ScaledProd(Builtin):
     def lift(self, values: Arrays, group: Group) -> Arrays:
         x = group.masked(values[0].astype(self.accumulator), 1)
         group = dataclasses.replace(group, valid=None)
-        mantissa, exponent, zero, infinite = _factors(x)
-        mantissa, carried = _scaled_product(mantissa, group)
-        zeros, infinities = (group.reduce(ADD, flags, np.dtype(np.int32)) for flags in (zero, infinite))
-        exponent = group.reduce(ADD, exponent, None if _is_short(group) else x.dtype)
-        exponent = exponent.astype(x.dtype) + carried.astype(x.dtype)
-        return group.reduce(MUL, x), mantissa, exponent, zeros, infinities, jnp.zeros_like(mantissa)
+        product = group.reduce(MUL, x)
+        nothing, none = jnp.zeros_like(product), jnp.zeros_like(product, np.int32)
+
+        def in_range() -> Arrays:
+            mantissa, exponent = _split(product)
+            return mantissa, exponent.astype(x.dtype), none, none
+
+        def factor_by_factor() -> Arrays:
+            mantissa, exponent, zero, infinite = _factors(x)
+            mantissa, carried = _scaled_product(mantissa, group)
+            exponent = group.reduce(ADD, exponent, None if _is_short(group) else x.dtype).astype(x.dtype)
+            counts = (group.reduce(ADD, flags, none.dtype) for flags in (zero, infinite))
+            return mantissa, exponent + carried.astype(x.dtype), *counts
+
+        # These two bound every partial product, in whatever order it was formed.
+        lowest, highest = (group.reduce(MUL, bound(jnp.abs(x), 1)) for bound in (jnp.minimum, jnp.maximum))
+        limits = jnp.finfo(x.dtype)
+        safe = (lowest > 2 * limits.tiny) & (highest < limits.max / 2)
+        return product, *lax.cond(safe.all(), in_range, factor_by_factor), nothing
 
     def combine(self, left: Arrays, right: Arrays) -> Arrays:
         mantissa, carried = _split(left[1] * right[1])

@@ -41,7 +41,9 @@ class _Lane:
         offsets, vectors = lax.all_gather((offsets, vectors), _AXIS)
         values = jnp.zeros(buffer.size + 1, buffer.dtype).at[offsets].set(vectors, mode="drop")
         written = jnp.zeros(buffer.size + 1, bool).at[offsets].set(True, mode="drop").at[-1].set(faulty)
-        _write_p.bind(self.refs[buffer.slot], values, written)
+        ref = self.refs[buffer.slot]
+        leaves, tree = jax.tree.flatten((getattr(ref, "ref", ref), getattr(ref, "transforms", ()), values, written))
+        _write_p.bind(*leaves, tree=tree, view=type(ref))
 
     def read_from(self, source: jax.Array, values: Arrays, *, same_warp: bool) -> Arrays:
         if same_warp:
@@ -80,13 +82,14 @@ def _write(ref: Any, values: jax.Array, written: jax.Array) -> None:
     lax.while_loop(lambda start: start < written.size, step, first(written, 0))
 
 
-def _write_once(_: Any, args: Sequence[Any], dims: Any) -> tuple[list[Any], list[Any]]:
-    _write(*args)
+def _write_once(_: Any, args: Sequence[Any], dims: Any, *, tree: Any, view: type) -> Any:
+    ref, transforms, values, written = tree.unflatten(args)
+    _write(view(ref, transforms) if transforms else ref, values, written)
     return [], []
 
 
 # `vmap` refuses a write to a ref that its lanes share, even of a value that they all agree on.
 _write_p = Primitive("simt_write")
 _write_p.multiple_results = True
-_write_p.def_abstract_eval(lambda *_: [])
+_write_p.def_abstract_eval(lambda *_, tree, view: [])
 batching.fancy_primitive_batchers[_write_p] = _write_once

@@ -39,7 +39,7 @@ def launch(
         run_threads(
             lambda thread: body(thread, block, tree.unflatten(buffers[: len(arrays)]), tuple(buffers[len(arrays) :])),
             refs,
-            constant=len(arrays),
+            alone=True,
             interpret=interpret,
         )
 
@@ -57,10 +57,10 @@ def launch(
     return tuple(x.reshape(like.shape) for x, like in zip(results, outputs, strict=True))
 
 
-def run_threads(body: Callable[[Thread], None], refs: Sequence[Any], *, constant: int = 0, interpret: bool) -> None:
+def run_threads(body: Callable[[Thread], None], refs: Sequence[Any], *, alone: bool = False, interpret: bool) -> None:
     """Runs `body` on each thread of the calling warpgroup. Buffer slots count through `refs`.
 
-    Nothing writes to the first `constant` refs while the kernel runs. `body` may close over scalars.
+    `body` may close over scalars. It is `alone` if the kernel does nothing else.
     """
     if interpret:
         return map_threads(body, refs)
@@ -68,23 +68,25 @@ def run_threads(body: Callable[[Thread], None], refs: Sequence[Any], *, constant
     traced = jax.make_jaxpr(lambda index: body(TracedThread(index)))(jax.ShapeDtypeStruct((), jnp.uint32))
     scalars = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
 
+    written = lowering.written_slots(traced.jaxpr)
+
     def emit(_: Any, refs: Sequence[Any], scratch: Sequence[Any], scalars: Sequence[mgpu.FragmentedArray]) -> None:
-        memory = Memory(refs, constant, *scratch)
+        memory = Memory(refs, set(range(len(refs))) - written if alone else set(), *scratch)
         registers = iter(scalars)
         consts = [
             next(registers).registers if isinstance(x, jax.core.Tracer) else lowering.constant(np.asarray(x))
             for x in traced.consts
         ]
         # Pallas cannot see these accesses, so it orders none of its own around them.
-        if not constant:
+        if not alone:
             mgpu.warpgroup_barrier()
         lowering.lower(traced.jaxpr, consts, [lowering.registers(memory.thread)], memory)
-        if not constant:
+        if not alone:
             mgpu.warpgroup_barrier()
 
     def call(*scratch: Any) -> None:
         types = (
-            [_READ_ONLY] * constant + [plgpu.RefType()] * (len(refs) - constant),
+            [plgpu.RefType() if slot in written else _READ_ONLY for slot in range(len(refs))],
             [plgpu.RefType()] * len(scratch),
             [plgpu.Layout.WG_SPLAT(())] * len(scalars),
         )

@@ -81,6 +81,10 @@ def scratch_words(jaxpr: Jaxpr) -> int:
     return max((sum(v.aval.size * word_count(v.aval.dtype) for v in eqn.outvars) for eqn in exchanges), default=0)
 
 
+def written_slots(jaxpr: Jaxpr) -> set[int]:
+    return {eqn.params["buffer"].slot for eqn in _equations(jaxpr) if eqn.primitive is store_p}
+
+
 def lower(jaxpr: Jaxpr, consts: Sequence[Registers], args: Sequence[Registers], memory: Memory) -> list[Registers]:
     env: dict[Var, Registers] = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
 
@@ -116,6 +120,8 @@ def _lower_equation(eqn: Any, args: Sequence[Registers], memory: Memory) -> Any:
     if name in _REDUCTIONS:
         combine = functools.partial(arithmetic.apply, _REDUCTIONS[name], eqn.invars[0].aval.dtype)
         return _reduce(combine, args[0], params["axes"])
+    if name == "cond":
+        return _cond(eqn, args, memory)
     if name == "while":
         return _while(eqn, args, memory)
     if eqn.primitive in (load_p, store_p, exchange_p):
@@ -186,6 +192,18 @@ def _while(eqn: JaxprEqn, args: Sequence[Registers], memory: Memory) -> list[Reg
         results = _call(eqn.params["body_jaxpr"], [*args[first:second], *_unflatten(body.arguments, carry)], memory)
         scf.yield_(_flatten(results))
     return _unflatten(loop.results, carry)
+
+
+def _cond(eqn: Any, args: Sequence[Registers], memory: Memory) -> list[Registers]:
+    """Of two branches. Threads may take different ones, so neither may exchange values."""
+    index, *operands = args
+    avals = [var.aval for var in eqn.outvars]
+    types = [arithmetic.register_type(aval.dtype) for aval in avals for _ in range(aval.size)]
+    branch = scf.IfOp(arithmetic.from_bits(index.item(), np.dtype(bool)), types, has_else=True)
+    for block, jaxpr in zip((branch.else_block, branch.then_block), eqn.params["branches"], strict=True):
+        with ir.InsertionPoint(block):
+            scf.yield_(_flatten(_call(jaxpr, operands, memory)))
+    return _unflatten(branch.results, [np.empty(aval.shape) for aval in avals])
 
 
 def _access(eqn: Any, args: Sequence[Registers], memory: Memory) -> Any:

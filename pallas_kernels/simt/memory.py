@@ -14,9 +14,9 @@ _U32 = np.dtype(np.uint32)
 
 
 class Memory:
-    """The refs of one kernel. The first `constant` may go through the read-only cache."""
+    """The refs of one kernel. Nothing writes to the `constant` slots, which may use the read-only cache."""
 
-    def __init__(self, refs: Sequence[ir.Value], constant: int, scratch: ir.Value | None = None) -> None:
+    def __init__(self, refs: Sequence[ir.Value], constant: set[int], scratch: ir.Value | None = None) -> None:
         for ref in refs:
             strides, _ = ref.type.get_strides_and_offset()
             dense = mgpu.utils.get_contiguous_strides(ref.type.shape)
@@ -31,7 +31,7 @@ class Memory:
         word_bits, words, suffix = _vector_form(dtype, width)
         space, address = self._address(slot, dtype, start)
         targets = [f"${i}" for i in range(words)]
-        cache = ".nc" if 0 <= slot < self._constant else ""
+        cache = ".nc" if slot in self._constant else ""
         text = f"ld.{space}{cache}{suffix} {_braced(targets)}, [${words}];"
         if mask is not None:
             text = "".join(f"mov.b{word_bits} {target}, 0; " for target in targets) + f"@${words + 1} {text}"
