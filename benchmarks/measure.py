@@ -30,7 +30,7 @@ MAX_INPUT_SETS = 32
 class Settings:
     log2_size: int
     on_gpu: bool
-    backend: str
+    backend: Any
     peers: Sequence[str]
     clock: str
 
@@ -71,7 +71,7 @@ class Race:
         result = self.results.setdefault(label, {})
         try:
             yield result
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
             result["error"] = workers.describe(error)
 
     def ours(self, backend: str) -> Function:
@@ -190,7 +190,7 @@ def eager_call(settings: Settings) -> Record:
 
     try:
         return {"ours": seconds(functools.partial(tr.sum, backend=settings.backend)), "jnp": seconds(jnp.sum)}
-    except Exception as error:  # noqa: BLE001
+    except Exception as error:
         return {"error": workers.describe(error)}
 
 

@@ -37,7 +37,7 @@ def run_all(job: Job, names: Sequence[str], processes: int) -> Iterator[tuple[st
         try:
             result = worker.submit(_attempt, job, name).result()
             worker.submit(_touch_device).result()
-        except Exception as error:  # noqa: BLE001 - a crash or a device fault spoils a process for good.
+        except Exception as error:
             result = result or {"error": describe(error)}
             worker.shutdown()
             worker = spawn()
@@ -93,7 +93,7 @@ def _configure(lock: str) -> None:
 def _attempt(job: Job, name: str) -> dict[str, Any]:
     try:
         return job(name)
-    except Exception as error:  # noqa: BLE001
+    except Exception as error:
         return {"error": describe(error)}
 
 

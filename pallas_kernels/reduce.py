@@ -61,6 +61,7 @@ def reduce_body(
         states = walk.team.fold(algebra.combine, algebra.lift(*walk.read(inputs, packets, (RUN,))))
         return pairwise(algebra.combine, states, UNROLL)
 
+    state: Arrays
     if plan.steps == 1:
         state = walk.loop(lambda packets, _: step_state(packets), ())
     else:

@@ -41,7 +41,8 @@ def absent_devices(name, count):
     versions = " ".join(f'{part}_version: "13.0.0"' for part in ("driver", "runtime", "compile_time_toolkit"))
     features = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
     capability = f"cuda_compute_capability {{ major: {major} {features} }}"
-    config = f'platform_name: "CUDA" device_description_str: "{name}" gpu_device_info {{ {limits} {versions} {capability} }}'
+    info = f"gpu_device_info {{ {limits} {versions} {capability} }}"
+    config = f'platform_name: "CUDA" device_description_str: "{name}" {info}'
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology=f"1x1x{count}").devices
 
 

@@ -112,6 +112,7 @@ class Custom(Part):
 
 def fit_operator(op: Operator, elements: Elements, closures: Closures) -> tuple[Custom, PyTreeDef, PyTreeDef]:
     """The traced operator, and the structures of its state and its result."""
+    tree: PyTreeDef
     identity, tree = jax.tree.flatten(op.identity)
     if not identity:
         raise ValueError(f"`identity` must hold at least one number, got {op.identity!r}")
@@ -137,7 +138,7 @@ def fit_operator(op: Operator, elements: Elements, closures: Closures) -> tuple[
     def finalize(*leaves: jax.Array) -> Any:
         state = tree.unflatten(leaves)
         results, found = jax.tree.flatten(state if op.finalize is None else op.finalize(state))
-        return found.unflatten(_scalars("the result of `finalize`", results))
+        return jax.tree.unflatten(found, _scalars("the result of `finalize`", results))
 
     narrow = _state_types(identity, jax.eval_shape(lift, *map(closures.scalar, elements.dtypes)), combine, closures)
     results, result_tree = jax.tree.flatten(jax.eval_shape(finalize, *narrow))
@@ -168,7 +169,7 @@ def fit_map(fn: Callable[..., Any], dtypes: Sequence[np.dtype], closures: Closur
             raise ValueError(f"{rule}, and raised: {error}") from error
         if shapes := [np.shape(leaf) for leaf in leaves if np.ndim(leaf)]:
             raise ValueError(f"{rule}, and returned shape {shapes[0]}. Pass other arrays as operands")
-        return tree.unflatten(_scalars("the result of `map`", leaves))
+        return jax.tree.unflatten(tree, _scalars("the result of `map`", leaves))
 
     closed, narrow = jax.make_jaxpr(checked, return_shape=True)(*map(closures.scalar, dtypes))
     from_elements = dependents(closed.jaxpr, closed.jaxpr.invars)

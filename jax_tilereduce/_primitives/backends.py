@@ -84,7 +84,7 @@ def _on_host(kernels: Callable[[Operands], Arrays], operands: Operands) -> Array
     """
     leaves, tree = jax.tree.flatten(operands)
     inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
-    program = jax.jit(lambda *leaves: kernels(tree.unflatten(leaves))).trace(*inputs)
+    program = jax.jit(lambda *leaves: kernels(jax.tree.unflatten(tree, leaves))).trace(*inputs)
     x64 = jax.config.jax_enable_x64
 
     def callback(*buffers: jax.Array) -> list[np.ndarray]:

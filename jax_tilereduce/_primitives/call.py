@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -145,7 +145,6 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call, t
 
 def _transpose(cotangents: Sequence[Any], *args: Any, call: Call, tree: Any) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, args))
-    zeros: Callable[[Any], Any] = lambda x: ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x
-    operands = tree.unflatten(map(zeros, args))
+    operands = tree.unflatten(ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x for x in args)
     results = call.transpose(operands, tuple(map(ad.instantiate_zeros, cotangents)), tree.unflatten(linear))
     return [x if wanted else None for x, wanted in zip(tree.flatten_up_to(results), linear, strict=True)]

@@ -68,7 +68,8 @@ def _walk(algebra: Algebra, tile: Tile, axis: int, size: int, operands: Operands
 
         leaves, tree = jax.tree.flatten(tangents)
         pairs = list(map(take, leaves))
-        return tree.unflatten(whole for whole, _ in pairs), states(tree.unflatten(part for _, part in pairs))
+        wholes, parts = (jax.tree.unflatten(tree, [pair[i] for pair in pairs]) for i in (0, 1))
+        return wholes, states(parts)
 
     tangents, stacked = lax.scan(functools.partial(step, size), tangents, jnp.arange(count) * size)
     results = jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, axis), axis, axis + 2), stacked)

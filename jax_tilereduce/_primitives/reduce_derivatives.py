@@ -58,7 +58,8 @@ def _backward(call: AlgebraicCall, residuals: Any, cotangents: Any) -> Any:
     tiling = Tiling(Operands((x,), where).shape, call.tile)
     group, elements = tiling.group(where), tiling.elements(x)
     state, of_state, seeds = jax.tree.map(tiling.tiles, (state, cotangents[0], initial))
-    of_elements, of_initial = [], []
+    of_elements: list[jax.Array] = []
+    of_initial: list[jax.Array | None] = []
     operator: Any = call.operator
     for (part, leaves), (_, of_leaves), (_, seed) in zip(
         operator.states(state), operator.states(of_state), operator.initials(seeds), strict=True

@@ -65,7 +65,7 @@ def transpose(call: "Scan", operands: Operands, cotangents: Arrays) -> Operands 
         results = tuple(map(jnp.add, results, cotangents))
     if part.adds_first:
         results = part.times(matrix, results)
-    return Operands(((None,) * entries + results))  # type: ignore[arg-type]
+    return Operands((None,) * entries + results)  # type: ignore[arg-type]
 
 
 def _with(call: "Scan", part: Part, **changes: Any) -> "Scan":

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree import unflatten
 
 Tangents = tuple[jax.Array | None, ...]
 
@@ -15,14 +16,15 @@ def restricted(fn: Callable[[Any], Any], primals: Any, chosen: Sequence[bool]) -
 
     def of_chosen(*values: jax.Array) -> Any:
         given = iter(values)
-        return fn(tree.unflatten(next(given) if free else x for x, free in zip(leaves, chosen, strict=True)))
+        return fn(unflatten(tree, [next(given) if free else x for x, free in zip(leaves, chosen, strict=True)]))
 
     return of_chosen, [x for x, free in zip(leaves, chosen, strict=True) if free]
 
 
 def push_forward(fn: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
     """`jax.jvp` of a function of one pytree."""
-    given = jax.tree.structure(primals).flatten_up_to(tangents)
+    structure: Any = jax.tree.structure(primals)
+    given = structure.flatten_up_to(tangents)
     if all(t is None for t in given):
         return (outputs := fn(primals)), jax.tree.map(lambda _: None, outputs)
     of_moving, moving = restricted(fn, primals, [t is not None for t in given])
@@ -35,7 +37,7 @@ def pull_back(fn: Callable[[Any], Any], primals: Any, cotangents: Any, wanted: A
     chosen, tree = jax.tree.flatten(wanted)
     of_chosen, values = restricted(fn, primals, chosen)
     results = iter(jax.vjp(of_chosen, *values)[1](cotangents))
-    return tree.unflatten(next(results) if free else None for free in chosen)
+    return unflatten(tree, [next(results) if free else None for free in chosen])
 
 
 def sum_to(x: jax.Array, like: jax.Array) -> jax.Array:

@@ -78,7 +78,8 @@ class Tiling:
         return jnp.broadcast_to(x, self.group(None).reduced_shape).reshape(tile_counts(self.shape, self.tile))
 
     def group(self, where: jax.Array | None) -> XlaGroup:
-        shape, axes, masks, start = self.view_shape, [], [], 0
+        shape, masks, start = self.view_shape, [], 0
+        axes: list[int] = []
         for n, length, factors in zip(self.shape, self.tile, self.factors, strict=True):
             axes += range(start + (length is not None), start + len(factors))
             if math.prod(factors) != n:

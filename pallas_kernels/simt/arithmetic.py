@@ -69,7 +69,7 @@ def convert(x: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
     to = register_type(target)
     if kind(source) != "f":
         if kind(target) != "f":
-            return resize(x, to.width, signed=kind(source) == "i")
+            return resize(x, 8 * target.itemsize, signed=kind(source) == "i")
         if target.itemsize < 4:
             return convert(convert(x, source, _F32), _F32, target)
         return (arith.sitofp if kind(source) == "i" else arith.uitofp)(to, x)

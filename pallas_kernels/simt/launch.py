@@ -33,15 +33,11 @@ def launch(
     """Calls `body(thread, block, inputs, outputs)` on every thread, with buffers in place of arrays."""
     arrays, tree = jax.tree.flatten(inputs)
     buffers = [Buffer(slot, x.shape, x.dtype) for slot, x in enumerate((*arrays, *outputs))]
+    sources, targets = jax.tree.unflatten(tree, buffers[: len(arrays)]), tuple(buffers[len(arrays) :])
 
     def kernel(*refs: Any) -> None:
         block = lax.axis_index("block")
-        run_threads(
-            lambda thread: body(thread, block, tree.unflatten(buffers[: len(arrays)]), tuple(buffers[len(arrays) :])),
-            refs,
-            alone=True,
-            interpret=interpret,
-        )
+        run_threads(lambda thread: body(thread, block, sources, targets), refs, alone=True, interpret=interpret)
 
     # Offsets beyond 2^32 need 64-bit integers even where the caller has them switched off.
     with jax.enable_x64(True):

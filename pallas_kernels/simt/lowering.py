@@ -31,7 +31,7 @@ def _broadcast_in_dim(x: Registers, shape: Sequence[int], broadcast_dimensions: 
     return np.broadcast_to(np.expand_dims(x, new_axes), shape)
 
 
-def _slice(x: Registers, start_indices: Any, limit_indices: Any, strides: Any) -> Registers:
+def _slice(x: Any, start_indices: Any, limit_indices: Any, strides: Any) -> Registers:
     return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
 
 
@@ -89,7 +89,8 @@ def lower(jaxpr: Jaxpr, consts: Sequence[Registers], args: Sequence[Registers], 
     env: dict[Var, Registers] = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
 
     def read(var: Any) -> Registers:
-        return constant(np.asarray(var.val).astype(var.aval.dtype)) if isinstance(var, Literal) else env[var]
+        dtype = var.aval.dtype
+        return constant(np.asarray(var.val).astype(dtype)) if isinstance(var, Literal) else env[var]
 
     for eqn in jaxpr.eqns:
         results = _lower_equation(eqn, [read(var) for var in eqn.invars], memory)
@@ -199,7 +200,7 @@ def _cond(eqn: Any, args: Sequence[Registers], memory: Memory) -> list[Registers
     index, *operands = args
     avals = [var.aval for var in eqn.outvars]
     types = [arithmetic.register_type(aval.dtype) for aval in avals for _ in range(aval.size)]
-    branch = scf.IfOp(arithmetic.from_bits(index.item(), np.dtype(bool)), types, has_else=True)
+    branch = scf.IfOp(arithmetic.from_bits(index.item(), np.dtype(bool)), types, has_else=True)  # type: ignore[arg-type, call-arg]
     for block, jaxpr in zip((branch.else_block, branch.then_block), eqn.params["branches"], strict=True):
         with ir.InsertionPoint(block):
             scf.yield_(_flatten(_call(jaxpr, operands, memory)))

@@ -16,13 +16,13 @@ _U32 = np.dtype(np.uint32)
 class Memory:
     """The refs of one kernel. Nothing writes to the `constant` slots, which may use the read-only cache."""
 
-    def __init__(self, refs: Sequence[ir.Value], constant: set[int], scratch: ir.Value | None = None) -> None:
+    def __init__(self, refs: Sequence[ir.Value], constant: set[int], *scratch: ir.Value) -> None:
         for ref in refs:
             strides, _ = ref.type.get_strides_and_offset()
             dense = mgpu.utils.get_contiguous_strides(ref.type.shape)
             if any(n > 1 and a != b for n, a, b in zip(ref.type.shape, strides, dense, strict=True)):
                 raise ValueError(f"a ref must be contiguous, got shape {ref.type.shape} with strides {strides}")
-        self._refs, self._constant = [*refs, scratch], constant
+        self._refs, self._constant = [*refs, *scratch], constant
         self.thread = arith.remui(mgpu.thread_idx(), scalar(THREADS, _U32))
 
     def load(
@@ -110,7 +110,9 @@ def _braced(registers: Sequence[str]) -> str:
     return registers[0] if len(registers) == 1 else f"{{{', '.join(registers)}}}"
 
 
-def _assembly(text: str, results: Sequence[ir.Type], args: Sequence[ir.Value], mask: ir.Value | None) -> list[ir.Value]:
+def _assembly(
+    text: str, results: Sequence[ir.IntegerType], args: Sequence[ir.Value], mask: ir.Value | None
+) -> list[ir.Value]:
     args = args if mask is None else [*args, mask]
     letters = {1: "b", 32: "r", 64: "l"}
     constraints = [f"=&{letters[t.width]}" for t in results] + [letters[x.type.width] for x in args]
