@@ -29,7 +29,6 @@ def cumulative_softmax(logits: jax.Array, *, interpret: bool) -> jax.Array:
         grid=(len(logits),),
         grid_names=("row",),
         scratch_types=[plgpu.SMEM((1,), logits.dtype)],
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=plgpu.InterpretGPUParams() if interpret else None,
     )(logits)
 

@@ -138,6 +138,28 @@ class TestMap:
         result = backend.run(lambda x: tr.reduce("sum", x, map=map, axis=1, backend=backend.name), x)
         check(result, total(numpy_map(x.astype(np.float64)), 1))
 
+    def test_a_branch_that_is_not_taken_passes_no_derivative(self, backend):
+        def root_or_constant(x):
+            return jax.lax.cond(x > 0, jnp.sqrt, lambda _: 1.0, x)
+
+        def roots(x):
+            return tr.reduce("sum", x, map=root_or_constant, backend=backend.name)
+
+        check(backend.run(roots, np.float32([4, -1, 16])), exactly(7))
+        check_gradient(backend, roots, [4, -1, 16], [0.25, 0, 0.125])
+
+    @backends.compiled
+    def test_custom_derivative_rules_are_kept(self, backend):
+        straight_through = jax.custom_jvp(jnp.floor)
+        straight_through.defjvp(lambda x, t: (straight_through(*x), 3 * t[0]))
+        clipped = jax.custom_vjp(lambda x: x)
+        clipped.defvjp(lambda x: (x, None), lambda _, cotangent: (jnp.minimum(cotangent, 2),))
+
+        def loss(x):
+            return tr.reduce("sum", x, map=lambda x: straight_through(x) + x * clipped(x), backend=backend.name)
+
+        check(backend.run(jax.grad(loss), np.float32([1.5, 5])), exactly([3 + 1.5 + 1.5, 3 + 5 + 2]))
+
     def test_logaddexp_lowers_as_combine(self, backend):
         op, x = tr.Operator(jnp.logaddexp, -np.inf, commutative=True), samples.normal((3, 50))
         result = backend.run(lambda x: tr.reduce(op, x, axis=1, backend=backend.name), x)

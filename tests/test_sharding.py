@@ -187,6 +187,48 @@ def test_gradients(axis_type, fn, x, gradient):
     assert largest <= LARGEST_COLLECTIVE
 
 
+def softplus_sum(x, w):
+    """`w` goes into a custom derivative rule, beside masked NaNs."""
+    return tr.reduce("sum", jnp.where(x < 2, x, np.nan), map=lambda v: jnp.logaddexp(v, w), where=x < 2, axis=-1)
+
+
+def scaled_add(w):
+    return tr.Operator(jnp.add, 0.0, lift=lambda v: jnp.where(v > 0, w * v, 0))
+
+
+def repeated(x, w):
+    return tr.reduce("sum", x, map=lambda v: jax.lax.fori_loop(0, 2, lambda _, y: y * w, v), axis=-1)
+
+
+CUBE = samples.normal((4, 16, 1024)).astype(np.float64)
+# Each with the derivative of the sum of its results by `w`, at w = 0.5.
+CLOSURES = {
+    "masked map": (softplus_sum, (CUBE < 2) / (1 + np.exp(CUBE - 0.5))),
+    "operator": (lambda x, w: tr.reduce(scaled_add(w), x, axis=-1), CUBE.clip(0)),
+    "scan": (lambda x, w: tr.scan(scaled_add(w), x, axis=-1, where=x < 2), (CUBE.clip(0) * (CUBE < 2)).cumsum(-1)),
+    "loop": (repeated, CUBE),
+}
+
+
+@pytest.mark.parametrize(("fn", "terms"), CLOSURES.values(), ids=CLOSURES)
+@pytest.mark.parametrize(
+    ("spec", "wrap"),
+    [
+        (P("a", None, "b"), lambda fn: fn),
+        (P("a"), lambda fn: jax.vmap(fn, (0, None))),
+        (P("a", None, "b"), lambda fn: jax.vmap(fn, (0, None))),
+        (P("a"), lambda fn: jax.shard_map(fn, in_specs=(P("a"), P()), out_specs=P("a"), axis_names={"a"})),
+    ],
+    ids=["direct", "vmap", "vmap-and-reduced-axis", "shard_map"],
+)
+def test_gradients_of_closed_over_values(spec, wrap, fn, terms):
+    def gradient(x):
+        return jax.grad(lambda w: wrap(fn)(x, w).sum())(0.5)
+
+    result, _ = run_sharded(make_mesh(AxisType.Explicit, a=2, b=4), spec, gradient, CUBE.astype(np.float32))
+    check(result, near(terms.sum(), magnitude=np.abs(terms).sum()))
+
+
 class TestShardMap:
     @staticmethod
     def run(fn, x, out_specs, outside=lambda fn: fn):

@@ -76,7 +76,7 @@ def _run(request: _Request, arrays: Sequence[Any], where: Any, initial: Any) -> 
         backwards=bool(request.scan and request.scan.reverse),
         scans=request.scan is not None,
     )
-    local = functools.partial(_on_shard, request, layout, extent)
+    local = functools.partial(_on_shard, request, layout, extent, varying_axes(operands))
     operands = operands._replace(initial=jax.tree.map(layout.per_tile, initial))
     results = sharding.per_shard(local, operands, layout.tile, reduces=request.scan is None)
     if request.scan or request.keepdims:
@@ -92,15 +92,20 @@ def _flattened(operands: Operands) -> Operands:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, shape).reshape(-1), operands)
 
 
-def _on_shard(request: _Request, layout: arguments.Layout, extent: Extent, operands: Operands, across: Across) -> Any:
+def _on_shard(
+    request: _Request,
+    layout: arguments.Layout,
+    extent: Extent,
+    seen: frozenset[Any],
+    operands: Operands,
+    across: Across,
+) -> Any:
+    """User functions are traced with the varying axes that the caller has `seen`, and none of our own."""
     tile, op = layout.tile, request.tree.unflatten(request.ops)
-    fit_for = functools.partial(fit, op, [x.dtype for x in operands.arrays], extent, request.map, operands.initial)
-    fitted = fit_for(varying := varying_axes(operands) | set(request.axis_names))
-    if not varying_axes(fitted.captured) <= varying:
-        fitted = fit_for(varying := varying | varying_axes(fitted.captured))
+    fitted = fit(op, [x.dtype for x in operands.arrays], extent, request.map, operands.initial, seen)
     initial = tuple(arguments.with_rank(x, len(tile)) for x in fitted.initial)
     captured = tuple(jnp.expand_dims(x, range(len(tile))) for x in fitted.captured)
-    operands = Operands(vary(operands.arrays, varying), operands.where, initial, captured)
+    operands = Operands(vary(operands.arrays, frozenset(request.axis_names)), operands.where, initial, captured)
     common: dict[str, Any] = {"operator": fitted.operator, "backend": request.backend}
     if request.scan:
         axis = request.axis % len(tile)

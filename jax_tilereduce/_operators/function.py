@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from jax_tilereduce._operators.varying import vary
+from jax_tilereduce._operators.replay import replay
+from jax_tilereduce._operators.varying import typed
 from pallas_kernels.algebra import Arrays
 
 
@@ -21,19 +22,15 @@ class Function:
     jaxpr: Jaxpr = dataclasses.field(compare=False, repr=False)
     slots: range
     """Which of the call's captured values come before the arguments."""
-    mesh: Any
-    """The one that it was traced under."""
-    varying: frozenset[Any]
     structure: Hashable = dataclasses.field(repr=False)
 
     def __call__(self, captured: Arrays, *args: jax.Array) -> Arrays:
         """Maps over `args` and the leading axes of `captured`, which all broadcast together."""
-        as_traced = jax.sharding.get_abstract_mesh() == self.mesh
-        inputs = [*(captured[slot] for slot in self.slots), *(vary(args, self.varying) if as_traced else args)]
+        inputs = [*(captured[slot] for slot in self.slots), *args]
         outer = [x.shape[: x.ndim - var.aval.ndim] for x, var in zip(inputs, self.jaxpr.invars, strict=True)]  # type: ignore[attr-defined]
         shape = jnp.broadcast_shapes(*outer)
         mapped = [[len(s) == len(shape) and s[axis] != 1 for s in outer] for axis in range(len(shape))]
-        apply: Callable[..., Any] = functools.partial(jax.core.eval_jaxpr if as_traced else _inline, self.jaxpr, ())
+        apply: Callable[..., Any] = functools.partial(replay, self.jaxpr)
         for along in filter(any, reversed(mapped)):
             apply = jax.vmap(apply, [0 if varies else None for varies in along])
         squeezed = (
@@ -52,11 +49,7 @@ class Closures:
         self._varying = varying
 
     def scalar(self, dtype: np.dtype, weak: bool = False) -> jax.ShapeDtypeStruct:
-        if (mesh := jax.sharding.get_abstract_mesh()).empty:
-            return jax.ShapeDtypeStruct((), dtype, weak_type=weak)
-        sharding = jax.NamedSharding(mesh, jax.P())
-        axes = jax.sharding.ManualAxisType(varying=self._varying)
-        return jax.ShapeDtypeStruct((), dtype, weak_type=weak, sharding=sharding, manual_axis_type=axes)
+        return typed((), dtype, weak, self._varying)
 
     def trace(self, fn: Callable[..., Sequence[jax.Array]], dtypes: Iterable[np.dtype]) -> Function:
         """Work that no argument feeds, such as `jnp.exp(params[0])`, is done here and captured."""
@@ -73,28 +66,7 @@ class Closures:
         first = len(self.captured)
         self.captured += map(jnp.asarray, jax.core.eval_jaxpr(outer, (), *closed.consts))
         jaxpr = jaxpr.replace(constvars=[], invars=[*frontier, *jaxpr.invars], eqns=inner)
-        mesh = jax.sharding.get_abstract_mesh()
-        return Function(jaxpr, range(first, len(self.captured)), mesh, self._varying, _structure(jaxpr))
-
-
-def _inline(jaxpr: Jaxpr, consts: Sequence[Any], *args: Any) -> list[Any]:
-    """`eval_jaxpr` for a lowering that has moved to another mesh, where nothing is differentiated any more."""
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *args), strict=True))
-
-    def read(atoms: Iterable[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
-
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in ("jit", "custom_jvp_call", "custom_vjp_call"):
-            callee = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
-            results = _inline(callee.jaxpr, callee.consts, *read(eqn.invars))
-        elif eqn.primitive.name in ("pvary", "reshard"):
-            results = read(eqn.invars)
-        else:
-            params = {key: None if key.endswith("sharding") else value for key, value in eqn.params.items()}
-            results = jax.tree.leaves(eqn.primitive.bind(*read(eqn.invars), **params))
-        values.update(zip(eqn.outvars, results, strict=True))
-    return read(jaxpr.outvars)
+        return Function(jaxpr, range(first, len(self.captured)), _structure(jaxpr))
 
 
 def dependents(jaxpr: Jaxpr, sources: Iterable[Var]) -> set[Var]:

@@ -13,7 +13,6 @@ from jax import lax
 
 from jax_tilereduce._operators.base import is_inexact
 from jax_tilereduce._operators.fused import Fused
-from jax_tilereduce._operators.varying import vary, varying_axes
 from pallas_kernels.algebra import Arrays, Group, broadcast, select
 
 
@@ -25,8 +24,7 @@ def guard(valid: jax.Array | None, arrays: Arrays) -> Arrays:
     def guarded(x: jax.Array) -> jax.Array:
         return jnp.where(jnp.expand_dims(valid, range(valid.ndim, x.ndim)), x, lax.stop_gradient(x))
 
-    # A function that was traced for a value that all devices share cannot take one that varies.
-    return tuple(guarded(x) if is_inexact(x.dtype) and varying_axes(valid) <= varying_axes(x) else x for x in arrays)
+    return tuple(guarded(x) if is_inexact(x.dtype) else x for x in arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Guarded:
 
     def combine(self, left: Arrays, right: Arrays) -> Arrays:
         both = left[0] & right[0]
-        combined = self._only(both).combine(*(guard(both, vary(x[1:], varying_axes(both))) for x in (left, right)))
+        combined = self._only(both).combine(guard(both, left[1:]), guard(both, right[1:]))
         return left[0] | right[0], *select(both, combined, select(right[0], right[1:], left[1:]))
 
     def seed(self, initial: Arrays) -> Arrays:

@@ -33,9 +33,7 @@ class Call(abc.ABC):
             cls.primitive = _define(primitive)
 
     def __call__(self, operands: Operands) -> Arrays:
-        # Captured values keep the types that their functions were traced with.
-        varying = vary(operands._replace(captured=()), varying_axes(operands))
-        leaves, tree = jax.tree.flatten(varying._replace(captured=operands.captured))
+        leaves, tree = jax.tree.flatten(vary(operands, varying_axes(operands)))
         return tuple(self.primitive.bind(*leaves, call=self, tree=tree))
 
     @property
@@ -137,7 +135,7 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[int | None]
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call, tree: Any) -> Any:
     given = tree.unflatten(None if isinstance(t, ad.Zero) or t.dtype == jax.float0 else t for t in tangents)
-    outputs, derivatives = call.jvp(tree.unflatten(primals), given)
+    outputs, derivatives = mesh.over_sharded_batch(call.jvp, tree.unflatten(primals), given)
     return outputs, [
         ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t for y, t in zip(outputs, derivatives, strict=True)
     ]

@@ -104,7 +104,10 @@ def _shear_transpose(cotangents: Sequence[Any], x: Any, chunk: Any, start: Any, 
 def _shear_batch(axis_data: Any, args: Sequence[Any], dims: Sequence[Any], *, axis: int, into_chunk: bool) -> Any:
     if all(dim is None for dim in dims):
         return _shear_p.bind(*args, axis=axis, into_chunk=into_chunk), [None, None]
-    arrays = (batching.bdim_at_front(x, dim, axis_data.size) for x, dim in zip(args[:2], dims, strict=False))
+    arrays = (
+        batching.bdim_at_front(x, dim, axis_data.size, mesh_axis=axis_data.explicit_mesh_axis)
+        for x, dim in zip(args[:2], dims, strict=False)
+    )
     return _shear_p.bind(*arrays, args[2], axis=axis + 1, into_chunk=into_chunk), [0, 0]
 
 

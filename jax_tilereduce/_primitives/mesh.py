@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_tilereduce._operators.varying import vary, varying_axes
 from jax_tilereduce._xla import reduce as xla_reduce
 from jax_tilereduce._xla import scan as xla_scan
 from pallas_kernels.algebra import Algebra, Arrays, Operands, Shape, Staged, Tile, broadcast, tile_lengths
@@ -63,12 +64,35 @@ def on_each_shard(run: Callable[[Operands], Arrays], output: Any) -> Callable[[O
     def spec_of(x: jax.Array) -> jax.P:
         return jax.P(*(None if n == 1 else names for n, names in zip(x.shape, spec, strict=False)))
 
+    def alike(operands: Operands) -> Arrays:
+        return run(vary(operands, varying_axes(operands)))
+
     def mapped(operands: Operands) -> Arrays:
         operands = jax.tree.map(lambda x: jax.reshard(x, jax.NamedSharding(mesh, spec_of(x))), operands)
         specs, axes = (jax.tree.map(spec_of, operands),), set(mesh.explicit_axes)
-        return jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=spec, axis_names=axes, check_vma=False)(operands)
+        return jax.shard_map(alike, mesh=mesh, in_specs=specs, out_specs=spec, axis_names=axes)(operands)
 
     return mapped
+
+
+def over_sharded_batch(rule: Callable[[Operands, Operands], Tree], operands: Operands, tangents: Operands) -> Tree:
+    """Hides explicitly sharded axes from a JVP rule, by the `vmap` that brought them."""
+    rank = len(operands.shape)
+    specs = [jax.typeof(x).sharding.spec for x in jax.tree.leaves(operands)]
+    if (axis := next((axis for axis in range(rank) if any(spec[axis] for spec in specs)), None)) is None:
+        return rule(operands, tangents)
+    leaves, tree = jax.tree.flatten((operands, tangents))
+    sharding = next(jax.typeof(x).sharding for x in leaves if jax.typeof(x).sharding.spec[axis])
+
+    def batched(x: jax.Array) -> jax.Array:
+        spec = jax.typeof(x).sharding.spec
+        spec = jax.P(*spec[:axis], sharding.spec[axis], *spec[axis + 1 :])
+        return jnp.expand_dims(jax.reshard(x, sharding.update(spec=spec)), axis + 1)
+
+    in_axes = [None if x.shape[axis] == 1 else axis for x in leaves]
+    each = jax.vmap(lambda *xs: over_sharded_batch(rule, *jax.tree.unflatten(tree, xs)), in_axes, axis)
+    results = each(*(x if x.shape[axis] == 1 else batched(x) for x in leaves))
+    return jax.tree.map(lambda y: y.squeeze(axis + 1), results)
 
 
 def reduce_across(

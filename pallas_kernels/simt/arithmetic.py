@@ -181,7 +181,7 @@ RULES: dict[str, dict[str, Rule]] = {
     "sub": {"f": _contracting(arith.subf), **_integers(arith.subi)},
     "mul": {"f": _contracting(arith.mulf), **_integers(arith.muli)},
     "div": {"f": arith.divf, "i": _division(arith.divsi, True, False), "u": _division(arith.divui, False, False)},
-    "rem": {"f": arith.remf, "i": _division(arith.remsi, True, True), "u": _division(arith.remui, False, True)},
+    "rem": {"i": _division(arith.remsi, True, True), "u": _division(arith.remui, False, True)},
     "max": {"f": arith.maximumf, "i": arith.maxsi, "u": arith.maxui},
     "min": {"f": arith.minimumf, "i": arith.minsi, "u": arith.minui},
     "neg": {"f": arith.negf, **_integers(lambda x: arith.subi(mgpu.c(0, x.type), x))},

@@ -33,7 +33,7 @@ class _Lane:
     def load(self, buffer: Buffer, starts: jax.Array, width: int, mask: jax.Array | None) -> jax.Array:
         offsets, faulty = _address(buffer, starts, width, mask)
         ref = self.refs[buffer.slot]
-        memory = ref[pl.ds(faulty.astype(jnp.int32), ref.shape[0])].reshape(-1)
+        memory = ref[pl.ds(faulty.astype(jnp.int32), ref.shape[0])].reshape(-1).view(buffer.dtype)
         return memory.at[offsets].get(mode="fill", fill_value=0)
 
     def store(self, buffer: Buffer, starts: jax.Array, vectors: jax.Array, mask: jax.Array | None) -> None:
@@ -42,6 +42,7 @@ class _Lane:
         values = jnp.zeros(buffer.size + 1, buffer.dtype).at[offsets].set(vectors, mode="drop")
         written = jnp.zeros(buffer.size + 1, bool).at[offsets].set(True, mode="drop").at[-1].set(faulty)
         ref = self.refs[buffer.slot]
+        values, written = values.view(ref.dtype), written.repeat(buffer.dtype.itemsize // ref.dtype.itemsize)
         leaves, tree = jax.tree.flatten((getattr(ref, "ref", ref), getattr(ref, "transforms", ()), values, written))
         _write_p.bind(*leaves, tree=tree, view=type(ref))
 

@@ -39,18 +39,23 @@ def launch(
         block = lax.axis_index("block")
         run_threads(lambda thread: body(thread, block, sources, targets), refs, alone=True, interpret=interpret)
 
+    def flat(x: Any) -> jax.ShapeDtypeStruct:
+        # The interpreter's callbacks run on threads that do not see `enable_x64`.
+        halved = interpret and x.dtype.itemsize == 8
+        return jax.ShapeDtypeStruct((2 * x.size,), np.uint32) if halved else jax.ShapeDtypeStruct((x.size,), x.dtype)
+
     # Offsets beyond 2^32 need 64-bit integers even where the caller has them switched off.
     with jax.enable_x64(True):
         results = plgpu.kernel(
             kernel,
-            out_type=[jax.ShapeDtypeStruct((x.size,), x.dtype) for x in outputs],
+            out_type=list(map(flat, outputs)),
             grid=(blocks,),
             grid_names=("block",),
             kernel_name=name,
             compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
             interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-        )(*(x.reshape(-1) for x in arrays))
-    return tuple(x.reshape(like.shape) for x, like in zip(results, outputs, strict=True))
+        )(*(x.reshape(-1).view(flat(x).dtype) for x in arrays))
+    return tuple(x.view(like.dtype).reshape(like.shape) for x, like in zip(results, outputs, strict=True))
 
 
 def run_threads(body: Callable[[Thread], None], refs: Sequence[Any], *, alone: bool = False, interpret: bool) -> None:

@@ -66,7 +66,7 @@ def jaxpr_obstacle(jaxpr: Jaxpr) -> str | None:
         dtypes = [var.aval.dtype for var in (*eqn.invars, *eqn.outvars)]
         if obstacle := next(filter(None, map(dtype_obstacle, dtypes)), None):
             return obstacle
-        if name in _CALLS or name in _IDENTITIES or name in _MOVES:
+        if name in _CALLS or name in _IDENTITIES or name in _MOVES or name == "cond":
             continue
         if _scalar_rule(eqn) is None and name not in _REDUCTIONS:
             return f"the kernels cannot compute `{name}` of {dtypes[0]}"
