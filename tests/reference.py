@@ -86,6 +86,8 @@ def _widened(x):
 
 
 def _limits(dtype):
+    if dtype == jnp.float8_e4m3fn:
+        return -448, 448
     if is_float(dtype):
         return -np.inf, np.inf
     return (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -100,7 +102,7 @@ def _grouped(x, axis, tile, keepdims=False):
         outputs = [n for a, n in enumerate(counts) if keepdims or a not in axes]
     else:
         by_axis = dict(zip(axes, np.broadcast_to(tile, len(axes)).tolist(), strict=True))
-        lengths = [by_axis.get(a, 1) for a in range(x.ndim)]
+        lengths = [by_axis.get(a, 1) or n for a, n in enumerate(x.shape)]
         outputs = counts = [-(-n // length) for n, length in zip(x.shape, lengths, strict=True)]
     padded = np.zeros([count * length for count, length in zip(counts, lengths, strict=True)], x.dtype)
     padded[tuple(map(slice, x.shape))] = x
