@@ -8,7 +8,6 @@ from pallas_kernels.geometry import Geometry
 from pallas_kernels.gpu import THREADS, WARP, Gpu
 
 VECTOR_BYTES = 16
-SECTOR_BYTES = 32
 _LIST_REGISTERS = 8
 MAX_K = _LIST_REGISTERS * THREADS
 
@@ -17,8 +16,10 @@ MAX_K = _LIST_REGISTERS * THREADS
 class Tuning:
     """Every threshold that a plan depends on. `python -m benchmarks --tune` sweeps them."""
 
-    min_elements: int = 2**14
-    """Below this "auto" leaves the work to XLA, which can fuse it into its neighbours."""
+    min_elements: int = 2**10
+    """Below this any launch takes about a microsecond, so "auto" uses XLA, which compiles sooner."""
+    min_plain_elements: int = 2**20
+    """The same for a lone sum, mean or extreme, which XLA runs as fast and can fuse with its neighbours."""
     bytes_in_flight: int = 64
     """What a thread asks for before it waits. Memory latency times bandwidth, shared out."""
     scan_bytes_in_flight: int = 128
@@ -37,6 +38,14 @@ class Tuning:
     """A second launch takes about as long as this many steps, so shorter loops are not split."""
     max_steps: int = 64
     """Bounds each thread's chain of additions, and with it the rounding error of a sum."""
+    team_steps: int = 64
+    """A team grows until it takes its row in this many steps, so that a block reads one stretch of memory."""
+    block_steps: int = 64
+    """Longer loops are split while partial states stay cheap: short blocks leave a short tail."""
+    row_bytes: int = 32
+    """The least of a row that one load of a team covers. Memory moves in sectors of 32 and lines of 128."""
+    row_steps: int = 1
+    """A row may take this many steps, if that spares a level of shuffles."""
     row_team: int = 32
     """Threads for a long row while rows are plenty. Up to a warp needs no barrier."""
     column_span: int = 32
@@ -106,7 +115,7 @@ class Plan:
     def __str__(self) -> str:
         fields = ("run", "group", "team", "span", "unroll", "repeat", "steps", "splits")
         details = ", ".join(f"{name} {getattr(self, name)}" for name in fields)
-        return f"{self.tier} for each tile, {self.blocks} blocks in all ({details})"
+        return f"{self.tier} for each tile, {self.blocks} block{'s' * (self.blocks > 1)} in all ({details})"
 
 
 def make_plan(geometry: Geometry, operands: Operands, algebra: Algebra, gpu: Gpu | None, *, scan: bool = False) -> Plan:
@@ -137,11 +146,8 @@ def make_plan(geometry: Geometry, operands: Operands, algebra: Algebra, gpu: Gpu
         span, team = 1, _row_team(geometry, run, itemsize, loads)
     else:
         span, team = _span(columns, tuning.scan_column_span if scan and groups < 2 * enough else tuning.column_span), 1
-    while (
-        team * span < width
-        and packets > team * loads
-        and (groups * team < 2 * enough or packets > team * loads * tuning.max_steps)
-    ):
+    team_steps = tuning.team_steps if along_rows and not ordered else tuning.max_steps
+    while team * span < width and packets > team * loads * (1 if groups * team < 2 * enough else team_steps):
         team *= 2
     if team == 1:
         span = 1
@@ -149,12 +155,13 @@ def make_plan(geometry: Geometry, operands: Operands, algebra: Algebra, gpu: Gpu
     teams = groups // columns * padded
 
     steps, splits = _ceil_div(packets, team * loads), 1
+    # A partial state is written and read again, which must stay small beside its elements.
+    affordable = max(1, geometry.tile_size * itemsize // (512 * state_words))
     if gpu and teams * team < enough and steps > tuning.min_split_steps * (4 if scan else 1):
         wanted = _ceil_div(gpu.cores * tuning.split_blocks_per_core * THREADS, teams * team)
-        # A partial state is written and read again, which must stay small beside its elements.
-        splits = min(wanted, steps, max(1, geometry.tile_size * itemsize // (512 * state_words)))
+        splits = min(wanted, steps, affordable)
     if gpu and not scan:
-        splits = max(splits, _ceil_div(steps, tuning.max_steps))
+        splits = max(splits, _ceil_div(steps, tuning.max_steps), min(affordable, _ceil_div(steps, tuning.block_steps)))
     steps = _ceil_div(steps, splits)
     unroll = _ceil_div(packets, team * steps) if splits == 1 else loads
     splits = _ceil_div(packets, team * unroll * steps)
@@ -213,12 +220,13 @@ def _packet(geometry: Geometry, along_rows: bool, itemsize: int, max_groups: int
 
 
 def _row_team(geometry: Geometry, run: int, itemsize: int, loads: int) -> int:
-    """As few threads as cover whole sectors and take a row in one step: each doubling is a shuffle."""
+    """As few threads as cover `row_bytes` and take a row in `row_steps`: each doubling is a shuffle."""
     row_packets = _ceil_div(geometry.reduced[-1].size, run)
     if len(geometry.reduced) > 1:
         return min(_ceil_power(row_packets), TUNING.row_team, WARP)
-    sector = _ceil_div(SECTOR_BYTES, run * itemsize)
-    return min(_ceil_power(max(min(sector, row_packets), _ceil_div(row_packets, loads))), TUNING.row_team, WARP)
+    least = _ceil_div(TUNING.row_bytes, run * itemsize)
+    team = max(min(least, row_packets), _ceil_div(row_packets, loads * TUNING.row_steps))
+    return min(_ceil_power(team), TUNING.row_team, WARP)
 
 
 def _span(columns: int, widest: int) -> int:

@@ -70,11 +70,14 @@ def test_auto_is_xla_on_a_cpu():
         (lambda x: tr.var(x, axis=1), "pallas", "."),
         (lambda x: tr.cumsum(x, axis=0), "pallas", "."),
         (lambda x: tr.top_k(x, 64), "pallas", "."),
-        (lambda x: tr.sum(x[0, :4]), "xla", "few|small|tiny"),
+        (lambda x: tr.var(x[0, :1023]), "xla", "too few"),
+        (lambda x: tr.var(x[0, :1024]), "pallas", "."),
+        (lambda x: tr.sum(x[:31]), "xla", "too few"),
+        (lambda x: tr.sum(x[:32]), "pallas", "."),
         (lambda x: tr.sum(x.astype(np.complex64)), "xla", "complex"),
         (lambda x: tr.reduce("sum", x, map=jax.scipy.special.gammaln), "xla", "lgamma"),
     ],
-    ids=["var", "cumsum", "top_k", "tiny", "complex", "gammaln"],
+    ids=["var", "cumsum", "top_k", "tiny var", "small var", "small sum", "large sum", "complex", "gammaln"],
 )
 def test_auto_on_a_gpu_gives_a_reason_to_leave_the_kernels(backend, fn, runs_on, why):
     with jax.default_device(backend.device()):

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_tilereduce._operators.base import Builtin, Part, is_inexact
+from jax_tilereduce._operators.arithmetic import Mean
+from jax_tilereduce._operators.base import Builtin, Part, Plain, is_inexact
 from jax_tilereduce._operators.fused import Fused
 from jax_tilereduce._operators.guarded import guard
 from jax_tilereduce._primitives.call import Call
@@ -48,7 +49,11 @@ class AlgebraicCall(Call):
         return self.operator.obstacle(x.shape[len(self.tile) :] for x in operands.captured)
 
     def xla_advantage(self, operands: Operands) -> str | None:
-        if (size := math.prod(operands.shape)) < plan.TUNING.min_elements:
+        first, *others = self.operator.parts
+        plain = not (self.scans or others) and isinstance(first, Plain | Mean)
+        if (size := math.prod(operands.shape)) < (
+            plan.TUNING.min_plain_elements if plain else plan.TUNING.min_elements
+        ):
             return f"{size} elements are too few to pay for a launch that XLA cannot fuse"
         return None
 

@@ -1,0 +1,90 @@
+"""Each tier of the kernels, just below and just above the size at which the plan changes."""
+
+import backends
+import jax
+import numpy as np
+import pytest
+import samples
+from conformance import check_reduce, check_scan, check_top_k
+
+import jax_tilereduce as tr
+from pallas_kernels import plan
+from pallas_kernels.algebra import Operands
+from pallas_kernels.geometry import Geometry
+from pallas_kernels.gpu import Gpu
+
+LIMIT = 2**23
+
+
+def plan_for(shape, axis, gpu, scan=False):
+    algebra, _ = tr.named("sum").specialize([np.dtype(np.int32)], shape[axis], False, False)
+    operands = Operands((jax.ShapeDtypeStruct(shape, np.int32),))
+    tile = tuple(None if i == axis else 1 for i in range(len(shape)))
+    return plan.make_plan(Geometry.of(operands, tile), operands, algebra, gpu, scan=scan)
+
+
+def first_change(choice, step):
+    """Two neighbouring multiples of `step` for which `choice` differs."""
+    low, high = 1, 2
+    while choice(high * step) == choice(step):
+        low, high = high, 2 * high
+        assert high * step <= LIMIT, "the choice never changes"
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if choice(middle * step) == choice(step) else (low, middle)
+    return low * step, high * step
+
+
+# A shape for each length n, the reduced axis, the step of n, and the choice that changes with n.
+THRESHOLDS = {
+    "thread or warp for a row": (lambda n: (37, n), 1, 4, lambda p: p.team > 1),
+    "short rows that share a thread": (lambda n: (64, n + 1), 1, 2, lambda p: p.group > 1),
+    "warp or block for a row": (lambda n: (5, n), 1, 4, lambda p: p.team > 32),
+    "one step or a loop": (lambda n: (5, n), 1, 4, lambda p: p.steps > 1),
+    "one block or several for a row": (lambda n: (3, n), 1, 4, lambda p: p.splits > 1),
+    "odd rows read as vectors": (lambda n: (9, n + 15), 1, 2, lambda p: p.run > 1),
+    "few rows or enough": (lambda n: (n, 10_000), 1, 1, lambda p: p.splits > 1),
+    "several rows for a thread": (lambda n: (n, 4), 1, 1, lambda p: p.repeat > 1),
+    "thread or team for a column": (lambda n: (n, 200), 0, 1, lambda p: p.team > 1),
+    "one block or several for a column": (lambda n: (n, 200), 0, 1, lambda p: p.splits > 1),
+    "columns side by side": (lambda n: (70, n), 0, 4, lambda p: p.span > 16),
+}
+SCAN_THRESHOLDS = [name for name in THRESHOLDS if name.startswith(("thread", "one"))]
+
+
+def sides(backend, threshold, scan):
+    shape, axis, step, choice = THRESHOLDS[threshold]
+    gpu = Gpu.of(backend.device())
+    return [shape(n) for n in first_change(lambda n: choice(plan_for(shape(n), axis, gpu, scan)), step)], axis
+
+
+@backends.only("ptx", "gpu")
+@pytest.mark.parametrize("threshold", THRESHOLDS)
+def test_reductions_on_both_sides(backend, threshold):
+    shapes, axis = sides(backend, threshold, scan=False)
+    for shape in shapes:
+        check_reduce(backend, "sum", samples.values(shape, np.int32), axis=axis)
+
+
+@backends.only("ptx", "gpu")
+@pytest.mark.parametrize("threshold", SCAN_THRESHOLDS)
+def test_scans_on_both_sides(backend, threshold):
+    shapes, axis = sides(backend, threshold, scan=True)
+    for shape in shapes:
+        check_scan(backend, "sum", samples.values(shape, np.int32), axis=axis)
+
+
+@backends.compiled
+@pytest.mark.parametrize("k", [8, 9, 100])
+def test_top_k_with_and_without_pruning(backend, k):
+    for n in first_change(lambda n: plan.pruning_tile(n, k) is None, 1):
+        check_top_k(backend, samples.tied((3, n), levels=300), k)
+
+
+@pytest.mark.skipif(not backends.HAS_KERNELS, reason="the kernels need JAX 0.11.2")
+@pytest.mark.parametrize(
+    ("shape", "tier"),
+    [((2**20, 4), "a thread"), ((2**16, 512), "a warp"), ((2048, 4096), "a block"), ((2, 2**24), "several blocks")],
+)
+def test_each_tier_has_its_shapes(shape, tier):
+    assert plan_for(shape, 1, Gpu()).tier == tier
