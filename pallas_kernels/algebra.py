@@ -33,6 +33,10 @@ class Algebra(Protocol):
     def commutative(self) -> bool: ...
 
     @property
+    def costly(self) -> bool:
+        """Whether `combine` takes far longer than `lift` takes for one more element."""
+
+    @property
     def monoid(self) -> "Monoid | None":
         """The reduction that `combine` amounts to, if XLA knows it by name."""
 
@@ -236,6 +240,10 @@ class Staged:
     @property
     def commutative(self) -> bool:
         return self.inner.commutative
+
+    @property
+    def costly(self) -> bool:
+        return self.inner.costly
 
     @property
     def monoid(self) -> Monoid | None:

@@ -1,11 +1,13 @@
 """The CPU lowering rewrites reductions by shape and size, so its cases have to be large, and call one function each."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import samples
 from backends import XLA
 from conformance import check_gradient, check_reduce, check_scan, check_top_k
+from reference import check, near
 from samples import label
 
 import jax_tilereduce as tr
@@ -15,10 +17,11 @@ pytestmark = [pytest.mark.xla, pytest.mark.usefixtures("on_cpu")]
 EVEN = [((1 << 20,), None), ((64, 1 << 14), 1), ((1 << 12, 256), 0)]
 RAGGED = [((1_048_583,), None), ((101, 10_391), 1), ((4099, 257), 0), ((5, 3001, 71), 1), ((67, 5, 3137), (0, 2))]
 NARROW = [((349_529, 3), 1), ((349_529, 3), 0), ((1 << 18, 4), 0), ((149_797, 7), 1)]
+SHORT = [((4096, 16), 1), ((2049, 17), 1), ((1001, 100), 1), ((5, 9000), 0), ((100, 301), 0)]
 
 
 @pytest.mark.parametrize("name", ["sum", "max", "var", "argmin", "logsumexp"])
-@pytest.mark.parametrize(("shape", "axis"), NARROW + RAGGED[:3], ids=label)
+@pytest.mark.parametrize(("shape", "axis"), NARROW + RAGGED[:3] + SHORT, ids=label)
 def test_floats(name, shape, axis):
     check_reduce(XLA, name, samples.normal(shape), axis=axis)
 
@@ -30,7 +33,7 @@ def test_sums_of_bytes(dtype, shape, axis):
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("argmax", np.float32), ("argmin", jnp.bfloat16), ("argmax", np.int8)])
-@pytest.mark.parametrize(("shape", "axis"), EVEN + RAGGED, ids=label)
+@pytest.mark.parametrize(("shape", "axis"), EVEN + RAGGED + SHORT[1:3], ids=label)
 def test_the_first_of_many_ties(name, dtype, shape, axis):
     x = samples.sprinkled(samples.tied(shape, dtype), 9 if name == "argmax" else -9, 0.001)
     check_reduce(XLA, name, x, axis=axis)
@@ -40,6 +43,28 @@ def test_the_first_of_many_ties(name, dtype, shape, axis):
 @pytest.mark.parametrize(("shape", "axis"), RAGGED[:3] + NARROW[:2], ids=label)
 def test_rare_nans(name, shape, axis):
     check_reduce(XLA, name, samples.sprinkled(samples.tied(shape), np.nan, 1e-4), axis=axis)
+
+
+@pytest.mark.parametrize("name", ["argmax", "argmin"])
+@pytest.mark.parametrize(("shape", "axis"), SHORT, ids=label)
+def test_nans_in_short_lines(name, shape, axis):
+    check_reduce(XLA, name, samples.sprinkled(samples.tied(shape), np.nan, 0.02), axis=axis)
+
+
+@pytest.mark.parametrize("mean", [0, 100, 500, 30_000])
+@pytest.mark.parametrize("shape", [(64, 1000), (2, 100_003)], ids=label)
+def test_variance_far_from_zero(mean, shape):
+    x = samples.normal(shape) + np.float32(mean)
+    check_reduce(XLA, "var", x, axis=1)
+    deviations = x - x.mean(1, np.float64, keepdims=True)
+    gradient = jax.grad(lambda x: tr.var(x, axis=1).sum())(x) * (shape[1] / 2)
+    check(gradient, near(deviations, magnitude=np.abs(deviations).max()))
+
+
+@pytest.mark.parametrize("special", [0.0, -0.0, -np.nan], ids=str)
+def test_top_k_of_short_rows_with_zeros_or_nans(special):
+    x = samples.sprinkled(samples.sprinkled(-samples.tied((300, 64)) - 1, special, 0.05), 0, 0.05, seed=3)
+    check_top_k(XLA, x, 8)
 
 
 @pytest.mark.parametrize(("shape", "axis"), RAGGED[:3], ids=label)

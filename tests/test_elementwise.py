@@ -13,7 +13,7 @@ from samples import label
 
 import jax_tilereduce as tr
 
-pytestmark = backends.compiled
+pytestmark = backends.only("ptx", "gpu")
 
 
 def apply(backend, functions, *arrays):

@@ -65,6 +65,7 @@ class Part(abc.ABC):
     """An operator fitted to its elements: hashable, and one member of a `Fused` algebra."""
 
     name: ClassVar[str]
+    costly: ClassVar[bool] = False
 
     @property
     def commutative(self) -> bool:

@@ -35,6 +35,10 @@ class Fused:
         return all(part.commutative for part in self.parts)
 
     @property
+    def costly(self) -> bool:
+        return any(part.costly for part in self.parts)
+
+    @property
     def monoid(self) -> Monoid | None:
         return self.parts[0].monoid if len(self.parts) == 1 else None
 

@@ -34,7 +34,7 @@ class Guarded:
     inner: Fused
 
     commutative = property(lambda self: self.inner.commutative)
-    monoid = None
+    costly, monoid = False, None
 
     @property
     def state_dtypes(self) -> tuple[np.dtype, ...]:

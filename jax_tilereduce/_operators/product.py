@@ -30,7 +30,7 @@ class ScaledProd(Builtin):
     there for its tangent, which makes second derivatives right at zeros.
     """
 
-    name = "prod"
+    name, costly = "prod", True
 
     def identity(self) -> Arrays:
         one, none = jnp.ones((), self.accumulator), jnp.zeros((), np.int32)

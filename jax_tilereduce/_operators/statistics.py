@@ -54,10 +54,16 @@ class Var(Builtin):
         n = jnp.maximum(count, 1).astype(x.real.dtype)
 
         def quick() -> tuple[Arrays, jax.Array]:
-            """Good while the mean is within a few deviations of zero, so that its rounding is harmless."""
+            """Good while the mean is within 512 deviations of zero: the variance feels its rounding only squared."""
             mean = group.reduce(ADD, values[0], x.dtype) / n.astype(x.dtype)
             squares = group.reduce(ADD, _square(x - mean))
-            return (count, mean, jnp.zeros_like(mean), squares), n * _square(mean) <= 256 * squares
+            # In a short group any element is near the mean, and XLA fuses the two passes if the mean goes unused.
+            level = mean if group.valid is not None or group.size > 2**14 else group.sample(values[0]).astype(x.dtype)
+            [offset] = group.shortcut(
+                lambda: ((jnp.zeros_like(mean),), n * _square(mean) <= 16**2 * squares),
+                lambda: (group.reduce(ADD, x - mean) / n.astype(x.dtype),),
+            )
+            return (count, mean, offset, squares), n * _square(level) <= 512**2 * squares
 
         def careful() -> Arrays:
             # Deviations from an element are exact for constant input, where sum / count is not.
@@ -195,7 +201,7 @@ def _counted(state: Arrays) -> Arrays:
 class LogSumExp(Builtin):
     """The state is (peak, sum of exp(x - peak)). An infinite peak shifts nothing."""
 
-    name = "logsumexp"
+    name, costly = "logsumexp", True
 
     def identity(self) -> Arrays:
         zero = jnp.zeros((), self.accumulator)

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jax_tilereduce._xla.group import XlaGroup
-from pallas_kernels.algebra import ADD, Algebra, Arrays, Combine, Monoid, Shape, broadcast, select
+from pallas_kernels.algebra import ADD, Algebra, Arrays, Combine, Group, Monoid, Shape, broadcast, select
 
 _LARGE = 2**14
 """Below this many elements the extra operations cost more than they save."""
@@ -25,13 +25,20 @@ _DROPS_NAN = jax.__version_info__ < (0, 12, 1)
 
 @dataclasses.dataclass(frozen=True)
 class CpuGroup(XlaGroup):
+    reads_once: bool = False
+    """Whether all there is to do is one `reduce` of the input. Reshaping anything computed would write it out."""
+
     @property
     def is_large(self) -> bool:
         return all(isinstance(n, int) for n in self.shape) and math.prod(self.shape) >= _LARGE and bool(self.axes)
 
     def lift(self, algebra: Algebra, values: Arrays) -> Arrays:
-        """Short rows are combined slice by slice, in one elementwise loop."""
-        if not (self.is_large and self.size <= 12 and len(self.shape) - 1 in self.axes):
+        """Short groups are combined slice by slice, in one elementwise loop."""
+        if not self.is_large or (algebra.monoid and len(self.shape) - 1 not in self.axes):
+            return algebra.lift(values, dataclasses.replace(self, reads_once=algebra.monoid is not None))
+        # XLA does not vectorise a loop that its threads cannot share evenly.
+        longest = 16 if math.prod(self.reduced_shape) % 2 == 0 else 1 if algebra.costly else 8
+        if self.size > longest:
             return super().lift(algebra, values)
 
         def element(position: int, index: Shape) -> Arrays:
@@ -74,13 +81,17 @@ class CpuGroup(XlaGroup):
             runs = lax.slice_in_dim(x, 0, whole, axis=axis).reshape(*self.shape[:axis], -1, 32, *self.shape[axis + 1 :])
             parts = lax.optimization_barrier(monoid.reduce(runs, (axis + 1,))), lax.slice_in_dim(x, whole, n, axis=axis)
             return lax.expand_dims(sum(monoid.reduce(part, self.axes) for part in parts), self.axes)
-        if 1 < columns <= 8 and n >= _LARGE and (rows := math.gcd(n, 256)) >= 16:
+        if self.reads_once and 1 < columns <= 8 and n >= _LARGE and (rows := math.gcd(n, 256)) >= 16:
             # Several rows side by side fill the vector registers.
             x = self.masked(x.astype(dtype), monoid.identity(dtype)).reshape(*self.shape[:axis], -1, rows * columns)
             x = lax.optimization_barrier(monoid.reduce(x, (axis,))).reshape(
                 *self.shape[:axis], -1, *self.shape[axis + 1 :]
             )
             return lax.expand_dims(monoid.reduce(x, self.axes), self.axes)
+        if _selects(monoid) and columns == 1 and n >= 2**18:
+            # XLA takes the extremes of a few long rows at a third of the speed of many short ones.
+            x = _blocks(monoid, self.masked(x.astype(dtype), monoid.identity(dtype)), axis, _block_length(n))
+            return lax.expand_dims(monoid.reduce(lax.optimization_barrier(x), self.axes), self.axes)
         return super().reduce(monoid, x, dtype)
 
     def shorten(self, monoid: Monoid, x: jax.Array, limit: int) -> tuple[jax.Array, "CpuGroup"]:
@@ -101,16 +112,24 @@ class CpuGroup(XlaGroup):
         """Finds the extreme of each block, then searches the winning block alone."""
         plainly = functools.partial(super().locate, monoid, x, dtype, index)
         adjacent = self.is_large and self.axes[-1] - self.axes[0] < len(self.axes)
-        if not adjacent or not 128 <= self.size < 2**31 or self.valid is not None:
+        if not adjacent or self.size >= 2**31 or self.valid is not None:
             return plainly()
-        n, length = self.size, 64 if self.size >= 1024 else 16
+        n, length = self.size, _block_length(self.size)
         lines = jnp.broadcast_to(x, self.shape).reshape(math.prod(self.shape[: self.axes[0]]), n, -1)
 
+        if n < 128:
+            at = (jnp.argmax if monoid.combine is lax.max else jnp.argmin)(lines.astype(dtype), 1, keepdims=True)
+            best = jnp.take_along_axis(lines, at, 1, mode="promise_in_bounds").astype(dtype)
+            return best.reshape(self.reduced_shape), at.astype(index).reshape(self.reduced_shape)
+
         def first(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return CpuGroup(x.shape, (1,), strides=(1,)).locate(monoid, x, dtype, index)
+            group = CpuGroup(x.shape, (1,), strides=(1,))
+            return (group.locate if x.shape[1] >= 128 else functools.partial(Group.locate, group))(
+                monoid, x, dtype, index
+            )
 
         def by_blocks() -> tuple[jax.Array, jax.Array]:
-            start = first(_windows(monoid, lines, (1, length, 1)))[1] * length
+            start = first(_blocks(monoid, lines, 1, length))[1] * length
             within = jnp.minimum(start + jnp.arange(length, dtype=index)[:, None], n - 1)
             best, offset = first(jnp.take_along_axis(lines, within, 1, mode="promise_in_bounds"))
             return best.reshape(self.reduced_shape), (start + offset).reshape(self.reduced_shape)
@@ -161,6 +180,15 @@ class Windows(CpuGroup):
         return _windows(monoid, self.masked(x.astype(dtype), monoid.identity(dtype)), self.window)
 
 
+def top_k_without_keys(x: jax.Array, k: int, keyed: Callable[[], Arrays]) -> Arrays:
+    """Of float32 along the last axis. XLA's order is ours but for NaNs and zeros, and keys cost a copy."""
+    if not (all(isinstance(n, int) for n in x.shape) and x.size >= _LARGE):
+        return keyed()
+    best = tuple(lax.top_k(x, k))
+    tied_zeros = lax.cond((best[0] == 0).any(), lambda: ((x == 0) & jnp.signbit(x)).any(), lambda: False)
+    return lax.cond(tied_zeros | _may_hold_nan(x), keyed, lambda: best)
+
+
 def _selects(monoid: Monoid) -> bool:
     return monoid.combine in (lax.max, lax.min)
 
@@ -168,6 +196,21 @@ def _selects(monoid: Monoid) -> bool:
 def _may_hold_nan(x: jax.Array) -> jax.Array:
     """A sum is several times as fast as a search."""
     return jnp.isnan(x.sum(dtype=None if x.dtype.itemsize >= 4 else np.float32))
+
+
+def _block_length(n: int) -> int:
+    """Long blocks are reduced faster, and take longer to search."""
+    return 1024 if n >= 2**18 else 64 if n >= 1024 else 16
+
+
+def _blocks(monoid: Monoid, x: jax.Array, axis: int, length: int) -> jax.Array:
+    """The last, short block is reduced apart, since padding slows all the others by a quarter."""
+    n, window = x.shape[axis], tuple(length if i == axis else 1 for i in range(x.ndim))
+    whole = lax.reduce_window(x, monoid.identity(x.dtype), monoid.combine, window, window, "VALID")
+    if n % length == 0:
+        return whole
+    rest = monoid.reduce(lax.slice_in_dim(x, n - n % length, n, axis=axis), (axis,))
+    return lax.concatenate([whole, lax.expand_dims(rest, (axis,))], axis)
 
 
 def _windows(monoid: Monoid, x: jax.Array, window: Shape) -> jax.Array:

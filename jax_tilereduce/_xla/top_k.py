@@ -1,5 +1,6 @@
 """A stable selection in jnp, in the order that `argmax` and `argmin` keep."""
 
+import functools
 import math
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_tilereduce._operators.base import is_inexact, wide
+from jax_tilereduce._xla.cpu import top_k_without_keys
 from jax_tilereduce._xla.tiling import Target
 from pallas_kernels.algebra import Arrays, extreme
 
@@ -20,6 +22,13 @@ def select_best(x: jax.Array, valid: jax.Array | None, axis: int, k: int, larges
         return _partitioned(x, valid, axis, k, largest, math.gcd(x.shape[axis], target.devices))
     if not is_inexact(x.dtype) and x.dtype.itemsize >= 4 and valid is not None:
         return _sorted(x, valid, lax.broadcasted_iota(np.int32, x.shape, axis), axis, k, largest)
+    keyed = functools.partial(_by_keys, x, valid, axis, k, largest)
+    if target.cpu and largest and valid is None and x.dtype == np.float32 and axis == x.ndim - 1:
+        return top_k_without_keys(x, k, keyed)
+    return keyed()
+
+
+def _by_keys(x: jax.Array, valid: jax.Array | None, axis: int, k: int, largest: bool) -> Arrays:
     key = _key(x, largest)
     if valid is not None:
         key = jnp.where(valid, key, np.copysign(np.nan, -1))
