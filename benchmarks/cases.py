@@ -71,6 +71,9 @@ def all_cases(log2_size: int, on_gpu: bool) -> list[Case]:
             _named("max rows", wide, 1),
             _named("max 16 long rows", few_rows, 1),
             _named("max 3 columns", (n // 4, 3), 0),
+            _named("max odd rows bf16", rows(17), 1, "bf16"),
+            _named("max odd rows int8", rows(101), 1, "int8"),
+            _named("sum odd columns bf16", rows(1001), 0, "bf16"),
             _named("mean middle axis", (max(1, n >> 20), min(1024, n >> 5), min(1024, side)), 1),
             _named("mean axes 0, 2, 3", (max(1, n >> 20), min(256, side), min(64, side), min(64, side)), (0, 2, 3)),
             _named("argmax whole", whole, None),
@@ -114,6 +117,7 @@ def all_cases(log2_size: int, on_gpu: bool) -> list[Case]:
         "scan": [
             _named("cumsum rows", square, 1, headline=True),
             _named("cumsum columns", (side // 4, 4 * n // side), 0),
+            _named("cumsum odd rows", rows(50257), 1),
             _named("cumsum whole", whole, 0),
             _named("cumsum 16 long rows", few_rows, 1),
             _named("cumprod rows", wide, 1, "factor"),

@@ -225,6 +225,9 @@ def _row_team(geometry: Geometry, run: int, itemsize: int, loads: int) -> int:
     if len(geometry.reduced) > 1:
         return min(_ceil_power(row_packets), TUNING.row_team, WARP)
     least = _ceil_div(TUNING.row_bytes, run * itemsize)
+    if run * itemsize < VECTOR_BYTES and geometry.element_strides(geometry.shape).kept[-1] == geometry.tile_size:
+        # Odd rows that follow one another share their sectors, and a thread should load more often than it shuffles.
+        least = min(least, row_packets // 4)
     team = max(min(least, row_packets), _ceil_div(row_packets, loads * TUNING.row_steps))
     return min(_ceil_power(team), TUNING.row_team, WARP)
 
