@@ -1,15 +1,13 @@
 """Chooses what runs an operation, and says why."""
 
 import functools
-import math
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.extend.backend
-import numpy as np
 
+from jax_tilereduce._primitives.host import on_host
 from jax_tilereduce._xla.tiling import Target
 from pallas_kernels.algebra import Arrays, Operands
 from pallas_kernels.gpu import Gpu, device_obstacle, dtype_obstacle, version_obstacle
@@ -48,7 +46,7 @@ def implementation(call: "Call", operands: Operands, cuda: bool, target: Target)
     gpu = choose(call, operands, cuda, target.devices).gpu
     if gpu is None:
         return functools.partial(call.on_xla, target=target)
-    return functools.partial(call.on_gpu, gpu=gpu, launch=_on_host if gpu.interpret else _in_place)
+    return functools.partial(call.on_gpu, gpu=gpu, launch=on_host if gpu.interpret else _in_place)
 
 
 def _placement_obstacle(cuda: bool, devices: int) -> str | None:
@@ -71,31 +69,3 @@ def _kernel_obstacle(call: "Call", operands: Operands) -> str | None:
 
 def _in_place(kernels: Callable[[Operands], Arrays], operands: Operands) -> Arrays:
     return kernels(operands)
-
-
-_interpreter_lock = threading.Lock()
-"""The interpreter keeps its memory in a global."""
-
-
-def _on_host(kernels: Callable[[Operands], Arrays], operands: Operands) -> Arrays:
-    """The interpreter has ordered effects, which a primitive cannot take on while it is lowered.
-
-    Arrays cross as bytes, because a callback's thread does not see `jax.enable_x64`.
-    """
-    leaves, tree = jax.tree.flatten(operands)
-    inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
-    program = jax.jit(lambda *leaves: kernels(jax.tree.unflatten(tree, leaves))).trace(*inputs)
-    x64 = jax.config.jax_enable_x64
-
-    def callback(*buffers: jax.Array) -> list[np.ndarray]:
-        with _interpreter_lock, jax.enable_x64(x64), jax.default_device(jax.devices("cpu")[0]):
-            arrays = [
-                np.asarray(x).view(like.dtype).reshape(like.shape) for x, like in zip(buffers, inputs, strict=True)
-            ]
-            return [np.asarray(y).reshape(-1).view(np.uint8) for y in compiled()(*arrays)]
-
-    compiled = functools.cache(lambda: program.lower().compile())
-    outputs = program.out_info
-    sizes = [jax.ShapeDtypeStruct((math.prod(y.shape) * y.dtype.itemsize,), np.uint8) for y in outputs]
-    results = jax.pure_callback(callback, sizes, *(x.reshape(-1).view(np.uint8) for x in leaves))
-    return tuple(y.view(like.dtype).reshape(like.shape) for y, like in zip(results, outputs, strict=True))
