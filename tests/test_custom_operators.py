@@ -1,5 +1,7 @@
 """`tr.Operator`, `map=` and what they close over."""
 
+import collections
+
 import backends
 import jax
 import jax.numpy as jnp
@@ -284,3 +286,41 @@ class TestDerivatives:
         x = jax.ShapeDtypeStruct(shape, np.float32)
         derivative = {"reverse": lambda x, _: jax.grad(loss)(x), "forward": lambda x, t: jax.jvp(loss, (x,), (t,))}
         assert jax.jit(derivative[mode]).lower(x, x).compile().memory_analysis().temp_size_in_bytes <= 4 * x.size
+
+
+class TestAsPeopleWriteThem:
+    def test_minus_one_is_all_ones_in_an_unsigned_identity(self):
+        check(tr.reduce(tr.Operator(jnp.bitwise_and, -1), np.uint8([0xF7, 0x7F])), exactly(0x77, np.uint8))
+
+    def test_a_plain_tuple_starts_a_named_state(self):
+        Range = collections.namedtuple("Range", "low high")
+        op = tr.Operator(
+            lambda a, b: Range(jnp.minimum(a.low, b.low), jnp.maximum(a.high, b.high)),
+            Range(np.inf, -np.inf),
+            lift=lambda x: Range(x, x),
+        )
+        check(tr.reduce(op, np.float32([1, 5]), initial=(0.0, 3.0)), Range(exactly(0), exactly(5)))
+
+    def test_a_jitted_map_may_close_over_a_key(self):
+        key = jax.random.key(0)
+        draw = jax.jit(lambda i: jax.random.uniform(jax.random.fold_in(key, i)))
+        check(tr.reduce("max", np.arange(5), map=draw), exactly(max(float(draw(i)) for i in range(5))))
+
+    def test_a_scan_may_combine_by_a_custom_vjp(self):
+        add = jax.custom_vjp(jnp.add)
+        add.defvjp(lambda a, b: (a + b, None), lambda _, cotangent: (cotangent, 2 * cotangent))
+        gradient = jax.grad(lambda x: tr.scan(tr.Operator(add, 0.0), x, initial=0.0).sum())(np.ones(3, np.float32))
+        check(gradient, exactly([6, 4, 2]))
+
+    def test_equal_functions_keep_their_own_derivative_rules(self):
+        def slope(factor):
+            identity = jax.custom_jvp(lambda x: x + 0)
+            identity.defjvps(lambda tangent, *_: factor * tangent)
+            tr.reduce("sum", np.float32(1), map=identity)
+            return jax.grad(lambda x: tr.reduce("sum", x, map=identity))(1.0)
+
+        check([slope(2), slope(3)], [exactly(2), exactly(3)])
+
+    def test_a_function_that_needs_its_narrow_type_is_told_why_it_fails(self):
+        with pytest.raises(TypeError, match="widened"):
+            tr.reduce("sum", np.ones(3, jnp.bfloat16), map=lambda x: jax.lax.mul(x, jnp.bfloat16(2)))

@@ -30,6 +30,8 @@ BAD_CALLS = {
     "unknown operator in a dict": (lambda x: tr.reduce({"a": "sum", "b": "mode"}, x), ValueError, "mode"),
     "function as operator": (lambda x: tr.reduce(jnp.add, x), REFUSED, "Operator"),
     "no operators": (lambda x: tr.reduce((), x), REFUSED, r"\(\)|operator"),
+    "strings": (lambda x: tr.sum(np.array(["a"])), TypeError, "<U1"),
+    "list as initial": (lambda x: tr.sum(x, initial=[1.5]), TypeError, r"\[1\.5\]"),
     "no arrays": (lambda x: tr.reduce("sum"), REFUSED, "array"),
     "option of another operator": (lambda x: tr.reduce(tr.named("sum", ddof=1), x), REFUSED, "ddof"),
     "arrays that do not broadcast": (lambda x: tr.reduce("sum", x, x[0, :7], map=jnp.add), REFUSED, r"\(7,\)"),

@@ -220,6 +220,10 @@ def test_arrays_of_any_strides(view):
     check(tr.sum(x, axis=1), reference.reduce("sum", x, 1))
 
 
+def test_arrays_of_the_other_byte_order():
+    check(tr.sum(np.array([1, 2.5], np.dtype(np.float32).newbyteorder())), exactly(3.5))
+
+
 def test_python_scalars():
     results = [tr.sum(2.5), tr.max(-3), tr.sum(True), tr.mean(3), tr.argmax(1.0)]
     check(results, [exactly(2.5), exactly(-3, np.int32), exactly(1, np.int32), exactly(3), exactly(0, np.int32)])

@@ -232,6 +232,33 @@ def test_gradients_of_closed_over_values(spec, wrap, fn, terms, request):
     check(result, near(terms.sum(), magnitude=np.abs(terms).sum()))
 
 
+def test_functions_may_close_over_arrays_of_the_mesh():
+    def centred(x):
+        low = tr.min(x)
+        largest = tr.Operator(jnp.maximum, jnp.float32(0))
+        return tr.reduce(largest, x, map=lambda v: v - low), tr.scan(largest, x, map=lambda v: v - low, axis=1)
+
+    with jax.set_mesh(make_mesh(AxisType.Explicit, d=8)):
+        x = jax.device_put(TIED + 5, P(None, "d"))
+        for result in (centred(x), jax.jit(centred)(x)):
+            check(result, (reference.reduce("max", TIED), reference.scan("max", TIED, 1)))
+
+
+def test_an_eager_call_with_a_fresh_lambda_compiles_once(caplog):
+    x = jax.device_put(X, NamedSharding(make_mesh(AxisType.Explicit, d=8), P(None, "d")))
+    with jax.log_compiles():
+        for first in (True, False):
+            caplog.clear()
+            tr.reduce("sum", x, map=lambda v: 7 * v, initial=0)
+            assert ("Compiling" in caplog.text) == first
+
+
+@each_axis_type
+def test_the_top_none_of_a_sharded_axis(axis_type):
+    result, _ = run_sharded(make_mesh(axis_type, d=8), P(None, "d"), lambda x: tuple(tr.top_k(x, 0)), X)
+    check(result, reference.top_k(X, 0))
+
+
 class TestShardMap:
     @staticmethod
     def run(fn, x, out_specs, outside=lambda fn: fn):
@@ -287,6 +314,10 @@ class TestShardMap:
     def test_a_sum_across_axis_name_is_psum(self):
         result = self.run(lambda x: tr.sum(x, axis=(), axis_name="d"), np.arange(16, dtype=np.int32).reshape(2, 8), P())
         check(result, exactly([[28], [92]], np.int32))
+
+    def test_a_repeated_axis_name_is_refused(self):
+        with pytest.raises(ValueError, match="duplicate"):
+            self.run(lambda x: tr.sum(x, axis_name=("d", "d")), X, P())
 
     def test_an_unknown_axis_name_is_quoted(self):
         with pytest.raises((NameError, ValueError), match="nowhere"):

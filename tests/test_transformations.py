@@ -231,3 +231,9 @@ def test_an_eager_call_with_a_shape_seen_before_does_not_compile(compilations, c
     compilations.clear()
     call(*second)
     assert not compilations
+
+
+@pytest.mark.parametrize(("name", "gradient"), [("mean", [0.5, 0.5]), ("var", [-1, 1]), ("prod", [3, 1])])
+def test_debug_nans_finds_none_in_clean_data(name, gradient):
+    with jax.disable_jit(), jax.debug_nans(True):
+        check(jax.grad(getattr(tr, name))(np.float32([1, 3])), exactly(gradient))

@@ -20,6 +20,10 @@ Backend = Literal["auto", "pallas", "xla", "interpret"]
 def checked_array(name: str, x: Any) -> Any:
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError(f"{name} does not take masked arrays; pass `x.data` with `where=~x.mask`")
+    if isinstance(x, np.ndarray) and x.dtype.kind in "OSUMm":
+        raise TypeError(f"{name} needs numbers or bools, got an array of {x.dtype}")
+    if isinstance(x, np.ndarray) and not x.dtype.isnative:
+        return x.astype(x.dtype.newbyteorder())
     if isinstance(x, jax.Array | np.ndarray | np.generic | bool | int | float | complex):
         return x
     if hasattr(x, "__jax_array__"):

@@ -1,6 +1,6 @@
 """The path that every reduction and scan takes from its arguments to its primitive."""
 
-import functools
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ from jax_tilereduce._operators.custom import Operator
 from jax_tilereduce._operators.fitting import fit, flatten_operators
 from jax_tilereduce._operators.named import Extent, Named
 from jax_tilereduce._operators.varying import vary, varying_axes
+from jax_tilereduce._primitives.algebraic import AlgebraicCall
 from jax_tilereduce._primitives.mesh import Across
 from jax_tilereduce._primitives.reduce import Reduce
 from jax_tilereduce._primitives.scan import Scan
-from pallas_kernels.algebra import Operands
+from pallas_kernels.algebra import Arrays, Operands
 
 
 class Direction(NamedTuple):
@@ -58,9 +59,10 @@ def submit(
     request = _Request(
         tuple(ops), tree, map, axis, tile, bool(keepdims), sharding.manual_axes(axis_name), scan, backend
     )
-    # A user's function may close over anything, and a Python int's value must be seen to be checked.
+    # A user's function may close over anything, and a list or a Python int must be seen to be checked.
     seeds = [arguments.checked_array("`initial`", x) for x in jax.tree.leaves(initial)]
-    cacheable = map is None and all(isinstance(one, Named) for one in ops) and not any(type(x) is int for x in seeds)
+    quotable = isinstance(initial, list) or any(type(x) is int for x in seeds)
+    cacheable = map is None and all(isinstance(one, Named) for one in ops) and not quotable
     return (_cached if cacheable else _run)(request, arrays, where, initial)
 
 
@@ -76,9 +78,17 @@ def _run(request: _Request, arrays: Sequence[Any], where: Any, initial: Any) -> 
         backwards=bool(request.scan and request.scan.reverse),
         scans=request.scan is not None,
     )
-    local = functools.partial(_on_shard, request, layout, extent, varying_axes(operands))
-    operands = operands._replace(initial=jax.tree.map(layout.per_tile, initial))
-    results = sharding.per_shard(local, operands, layout.tile, reduces=request.scan is None)
+    op, dtypes, rank = request.tree.unflatten(request.ops), [x.dtype for x in operands.arrays], len(layout.tile)
+    fitted = fit(op, dtypes, extent, request.map, jax.tree.map(layout.per_tile, initial), varying_axes(operands))
+    operands = operands._replace(
+        initial=tuple(arguments.with_rank(x, rank) for x in fitted.initial),
+        captured=tuple(jnp.expand_dims(x, range(rank)) for x in fitted.captured),
+    )
+    common: dict[str, Any] = {"operator": fitted.operator, "tile": layout.tile, "backend": request.backend}
+    call = Scan(axis=request.axis % rank, **request.scan._asdict(), **common) if request.scan else Reduce(**common)
+    # Equal calls may differ in their users' derivative rules, so only those that meet no transformation share a trace.
+    traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands))
+    results = fitted.assemble((_on_shards if traced else _on_shards_eagerly)(call, request.axis_names, operands))
     if request.scan or request.keepdims:
         return results
     return jax.tree.map(lambda x: jnp.squeeze(x, layout.dropped), results)
@@ -92,27 +102,16 @@ def _flattened(operands: Operands) -> Operands:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, shape).reshape(-1), operands)
 
 
-def _on_shard(
-    request: _Request,
-    layout: arguments.Layout,
-    extent: Extent,
-    seen: frozenset[Any],
-    operands: Operands,
-    across: Across,
-) -> Any:
-    """User functions are traced with the varying axes that the caller has `seen`, and none of our own."""
-    tile, op = layout.tile, request.tree.unflatten(request.ops)
-    fitted = fit(op, [x.dtype for x in operands.arrays], extent, request.map, operands.initial, seen)
-    initial = tuple(arguments.with_rank(x, len(tile)) for x in fitted.initial)
-    captured = tuple(jnp.expand_dims(x, range(len(tile))) for x in fitted.captured)
-    operands = Operands(vary(operands.arrays, frozenset(request.axis_names)), operands.where, initial, captured)
-    common: dict[str, Any] = {"operator": fitted.operator, "backend": request.backend}
-    if request.scan:
-        axis = request.axis % len(tile)
-        return fitted.assemble(Scan(tile=tile, across=across, axis=axis, **request.scan._asdict(), **common)(operands))
-    if not request.axis_names:
-        return fitted.assemble(Reduce(tile=tile, across=across, **common)(operands))
-    # The devices act as one more reduced axis, ahead of the others.
-    across = ((0, request.axis_names), *((axis + 1, names) for axis, names in across))
-    outputs = Reduce(tile=(None, *tile), across=across, **common)(jax.tree.map(lambda x: x[None], operands))
-    return fitted.assemble([y[0] for y in outputs])
+def _on_shards(call: AlgebraicCall, axis_names: tuple[Any, ...], operands: Operands) -> Arrays:
+    def on_shard(operands: Operands, across: Across) -> Arrays:
+        if not axis_names:
+            return dataclasses.replace(call, across=across)(operands)
+        # The devices act as one more reduced axis, ahead of the others.
+        across = ((0, axis_names), *((axis + 1, names) for axis, names in across))
+        operands = jax.tree.map(lambda x: x[None], vary(operands, frozenset(axis_names)))
+        return tuple(y[0] for y in dataclasses.replace(call, tile=(None, *call.tile), across=across)(operands))
+
+    return sharding.per_shard(on_shard, operands, call.tile, reduces=not call.scans)
+
+
+_on_shards_eagerly = jax.jit(_on_shards, static_argnums=(0, 1), inline=True)

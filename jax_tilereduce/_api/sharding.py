@@ -47,6 +47,8 @@ def per_shard(local: Callable[[Operands, Across], Any], operands: Operands, tile
 
 def manual_axes(axis_name: Any) -> tuple[Any, ...]:
     names = _as_tuple(axis_name)
+    if len(set(names)) < len(names):
+        raise ValueError(f"duplicate value in `axis_name`: {axis_name!r}")
     for name in names:
         if name not in jax.sharding.get_abstract_mesh().manual_axes:
             raise ValueError(f"`axis_name` must name a mesh axis of an enclosing shard_map, got {name!r}")

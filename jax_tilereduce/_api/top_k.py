@@ -63,9 +63,6 @@ def _top_k(x: jax.Array, where: jax.Array | None, k: int, axis: int, largest: bo
         raise ValueError(f"an index into {shape[axis]} elements may not fit int32")
 
     def select(k: int, operands: Operands) -> Arrays:
-        if k == 0:
-            nothing = lax.slice_in_dim(operands.arrays[0], 0, 0, axis=axis)
-            return nothing, nothing.astype(np.int32)
         return TopK(k=k, axis=axis, largest=largest, dtype=dtype, backend=backend)(operands)
 
     def on_shard(operands: Operands, across: Across) -> Arrays:
@@ -78,6 +75,8 @@ def _top_k(x: jax.Array, where: jax.Array | None, k: int, axis: int, largest: bo
         values, chosen = select(k, Operands((values,), indices >= 0))
         return values, jnp.where(chosen < 0, -1, jnp.take_along_axis(indices, chosen, axis))
 
-    return sharding.per_shard(
-        on_shard, operands, tuple(None if i == axis else 1 for i in range(len(shape))), reduces=True
-    )
+    tile = tuple(None if i == axis else 1 for i in range(len(shape)))
+    if k == 0:
+        nothing = lax.slice_in_dim(operands.arrays[0], 0, 0, axis=axis)
+        return nothing, nothing.astype(np.int32)
+    return sharding.per_shard(on_shard, operands, tile, reduces=True)

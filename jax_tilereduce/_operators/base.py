@@ -151,8 +151,11 @@ class Builtin(Part):
         """The same operator, with a state that also holds what `backward` needs."""
         return self
 
+    def widened(self, x: jax.Array) -> jax.Array:
+        return x.astype(self.accumulator)
+
     def backward(self, x: jax.Array, group: Group, state: Arrays, cotangents: Cotangents) -> jax.Array | None:
-        """The cotangent of elements `x`, which have the accumulator's dtype. None stands for zero.
+        """The cotangent of elements `x`, which are `widened`. None stands for zero.
 
         What it gives for masked elements is dropped, but must be finite.
         """

@@ -120,8 +120,7 @@ def fit_operator(op: Operator, elements: Elements, closures: Closures) -> tuple[
 
     def as_state(source: str, value: Any) -> list[jax.Array]:
         leaves, found = jax.tree.flatten(value)
-        # A tuple of arrays may serve as the elements of a named tuple.
-        if found != tree and not (source == "an element" and isinstance(op.identity, tuple) and _flat(found, tree)):
+        if not stands_for(found, tree):
             raise TypeError(f"{source} has the structure {found}, which does not match `identity`, {tree}")
         return _scalars(source, leaves)
 
@@ -145,7 +144,7 @@ def fit_operator(op: Operator, elements: Elements, closures: Closures) -> tuple[
     inputs, states = tuple(map(wide, elements.dtypes)), tuple(wide(x.dtype) for x in narrow)
     dtypes = tuple(x.dtype for x in results)
     part = Custom(
-        closures.trace(lambda: _cast(identity, states), ()),
+        closures.trace(lambda: _cast(list(map(_wrapped, identity, states)), states), ()),
         closures.trace(lambda *xs: _cast(lift(*xs), states), inputs),
         closures.trace(lambda *xs: _cast(combine(*xs), states), states * 2),
         closures.trace(lambda *xs: list(map(rounded, jax.tree.leaves(finalize(*xs)), dtypes)), states),
@@ -211,8 +210,10 @@ def _state_types(
     return state
 
 
-def _flat(*trees: PyTreeDef) -> bool:
-    return len({(tree.num_leaves, tree.num_nodes) for tree in trees}) == 1
+def stands_for(found: PyTreeDef, state: PyTreeDef) -> bool:
+    """A plain tuple may serve as a named one."""
+    named = not jax.tree_util.treedef_is_leaf(state) and issubclass(state.node_data()[0], tuple)
+    return found == state or (named and found == jax.tree_util.treedef_tuple(state.children()))
 
 
 def _scalars(source: str, leaves: Sequence[Any]) -> list[jax.Array]:
@@ -222,6 +223,11 @@ def _scalars(source: str, leaves: Sequence[Any]) -> list[jax.Array]:
         if np.ndim(leaf):
             raise ValueError(f"{source} must hold scalars, got shape {np.shape(leaf)}")
     return [leaf if isinstance(leaf, int) and abs(leaf) >= 2**31 else jnp.asarray(leaf) for leaf in leaves]  # type: ignore[misc]
+
+
+def _wrapped(x: Any, dtype: np.dtype) -> Any:
+    """-1 is all ones in an unsigned type, as in `x & -1`."""
+    return x % 2 ** (8 * dtype.itemsize) if isinstance(x, int) and dtype.kind == "u" else x
 
 
 def _cast(values: Sequence[Any], dtypes: Sequence[np.dtype]) -> list[jax.Array]:

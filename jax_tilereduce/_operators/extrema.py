@@ -72,7 +72,12 @@ class MaxAbs(Extremum):
         # The lowest integer is its own absolute value, and right once it is unsigned.
         return super().element(size.astype(f"u{size.dtype.itemsize}") if size.dtype.kind == "i" else size)
 
+    def widened(self, x: jax.Array) -> jax.Array:
+        return x if jnp.iscomplexobj(x) else super().widened(x)
+
     def slope(self, x: jax.Array) -> jax.Array:
+        if jnp.iscomplexobj(x):
+            return x.conj() / jnp.where(x == 0, 1, jnp.abs(x)).astype(x.dtype)
         return jnp.where(x == 0, 0, jnp.where(x < 0, -1, 1)).astype(x.dtype)
 
 
@@ -104,10 +109,13 @@ class Ties(Builtin):
     def finalize(self, state: Arrays) -> Arrays:
         return self.of.finalize(state)
 
+    def widened(self, x: jax.Array) -> jax.Array:
+        return self.of.widened(x)
+
     def backward(self, x: jax.Array, group: Group, state: Arrays, cotangents: Cotangents) -> jax.Array:
         extreme, ties = state
-        share = cotangents[0] / jnp.maximum(ties, 1).astype(x.dtype)
-        return jnp.where(_attains(self.of.element(x), extreme), share * self.of.slope(x), 0)
+        share = (cotangents[0] / jnp.maximum(ties, 1).astype(extreme.dtype)).astype(x.dtype)
+        return jnp.where(_attains(self.of.element(x).astype(extreme.dtype), extreme), share * self.of.slope(x), 0)
 
 
 @dataclasses.dataclass(frozen=True)

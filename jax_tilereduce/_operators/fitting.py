@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_tilereduce._operators.base import Part
-from jax_tilereduce._operators.custom import Elements, Operator, PyTreeDef, fit_map, fit_operator
+from jax_tilereduce._operators.custom import Elements, Operator, PyTreeDef, fit_map, fit_operator, stands_for
+from jax_tilereduce._operators.extrema import MaxAbs
 from jax_tilereduce._operators.function import Closures
 from jax_tilereduce._operators.fused import Fused
 from jax_tilereduce._operators.named import Extent, Named, named
@@ -106,8 +107,10 @@ def _fit_one(op: Named | Operator, elements: Elements, extent: Extent, closures:
 
 def _seed(part: Part, tree: PyTreeDef, initial: Any) -> list[jax.Array]:
     leaves, found = jax.tree.flatten(initial)
-    if found != tree:
+    if not stands_for(found, tree):
         raise TypeError(f"`initial` must be {'an array or a scalar' if tree == _LEAF else tree}, got {initial!r}")
+    if isinstance(part, MaxAbs):
+        leaves = [abs(x) if isinstance(x, int) else part.element(jnp.asarray(x)) for x in leaves]
     return [_as_dtype(leaf, dtype) for leaf, dtype in zip(leaves, part.initial_dtypes, strict=True)]
 
 

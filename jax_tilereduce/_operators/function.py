@@ -53,7 +53,10 @@ class Closures:
 
     def trace(self, fn: Callable[..., Sequence[jax.Array]], dtypes: Iterable[np.dtype]) -> Function:
         """Work that no argument feeds, such as `jnp.exp(params[0])`, is done here and captured."""
-        closed = jax.make_jaxpr(fn)(*map(self.scalar, dtypes))
+        try:
+            closed = jax.make_jaxpr(fn)(*map(self.scalar, dtypes))
+        except (TypeError, ValueError) as error:  # It has passed already with the dtypes as given.
+            raise TypeError(f"user functions see 8- and 16-bit values widened to 32 bits, and then: {error}") from error
         jaxpr = closed.jaxpr
         varying = dependents(jaxpr, jaxpr.invars)
         fixed = dependents(jaxpr, jaxpr.constvars) - varying
@@ -112,4 +115,5 @@ def _structure(x: Any) -> Hashable:
 
 
 def _bytes(x: Any) -> bytes:
-    return np.asarray(x).tobytes()
+    is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(x) if is_key else x).tobytes()

@@ -61,7 +61,9 @@ def _cond(eqn: Any, index: jax.Array, *args: Any) -> list[Any]:
 def _custom_jvp(eqn: Any, *args: Any) -> list[Any]:
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
         types = [var.aval for var in eqn.invars], [var.aval.to_tangent_aval() for var in eqn.invars]
-        results = replay(jax.make_jaxpr(functools.partial(jax.jvp, _as_traced(eqn)))(*types), *primals, *tangents)
+        with eqn.ctx.manager:
+            pushforward = jax.make_jaxpr(functools.partial(jax.jvp, _as_traced(eqn)))(*types)
+        results = replay(pushforward, *primals, *tangents)
         return results[: len(eqn.outvars)], results[len(eqn.outvars) :]
 
     call = jax.custom_jvp(lambda *args: _call(eqn, *args))
@@ -72,7 +74,8 @@ def _custom_jvp(eqn: Any, *args: Any) -> list[Any]:
 def _custom_vjp(eqn: Any, *args: Any) -> list[Any]:
     def backward(primals: Sequence[Any], cotangents: Sequence[Any]) -> Any:
         types = [var.aval for var in eqn.invars], [var.aval.to_tangent_aval() for var in eqn.outvars]
-        pullback = jax.make_jaxpr(lambda xs, cts: jax.vjp(_as_traced(eqn), *xs)[1](cts))(*types)
+        with eqn.ctx.manager:
+            pullback = jax.make_jaxpr(lambda xs, cts: jax.vjp(_as_traced(eqn), *xs)[1](cts))(*types)
         return tuple(replay(pullback, *primals, *cotangents))
 
     call = jax.custom_vjp(lambda *args: _call(eqn, *args))

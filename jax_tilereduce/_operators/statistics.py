@@ -63,7 +63,7 @@ class Var(Builtin):
                 lambda: ((jnp.zeros_like(mean),), n * _square(mean) <= 16**2 * squares),
                 lambda: (group.reduce(ADD, x - mean) / n.astype(x.dtype),),
             )
-            return (count, mean, offset, squares), n * _square(level) <= 512**2 * squares
+            return (count, mean, offset, squares), (n * _square(level / 512) <= squares) & (squares < np.inf)
 
         def careful() -> Arrays:
             # Deviations from an element are exact for constant input, where sum / count is not.
@@ -71,7 +71,7 @@ class Var(Builtin):
             shift = group.reduce(ADD, x - sample) / n.astype(x.dtype)
             if not group.axes:
                 return count, sample, shift, jnp.where(jnp.isfinite(shift), jnp.zeros_like(n), np.nan)
-            pivot = lax.stop_gradient(sample + shift)
+            pivot = lax.stop_gradient(sample + _finite_or_zero(shift))
             offset = sample - pivot + shift
             squares = group.reduce(ADD, _square(x - pivot)) - n * _square(offset)
             return count, pivot, offset, jnp.where(squares < 0, 0, squares)
@@ -174,9 +174,10 @@ class Streamed(Builtin):
         return (count // _LAP).astype(np.int32), (count % _LAP).astype(np.int32), *rest
 
     def combine(self, left: Arrays, right: Arrays) -> Arrays:
-        _, *merged = self.of.combine(_counted(left), _counted(right))
-        rest = left[1] + right[1]
-        return left[0] + right[0] + rest // _LAP, rest % _LAP, *merged
+        _, pivot, offset, squares = self.of.combine(_counted(left), _counted(right))
+        rest, offsets = left[1] + right[1], left[3] + right[3]
+        offset = jnp.where(jnp.isfinite(offsets), offset, offsets)  # An infinite mean stays so.
+        return left[0] + right[0] + rest // _LAP, rest % _LAP, pivot, offset, squares
 
     def seed(self, initial: Arrays) -> Arrays:
         return initial

@@ -17,6 +17,7 @@ from jax_tilereduce._operators.guarded import guard
 from jax_tilereduce._primitives.call import Call
 from jax_tilereduce._primitives.mesh import Across
 from jax_tilereduce._primitives.tangents import Tangents, pull_back, push_forward
+from jax_tilereduce._xla.tiling import settled
 from pallas_kernels import plan
 from pallas_kernels.algebra import Algebra, Arrays, Operands, Staged, Tile
 from pallas_kernels.geometry import Geometry
@@ -61,6 +62,8 @@ class AlgebraicCall(Call):
         return str(plan.make_plan(Geometry.of(operands, self.tile), operands, self.algebra, gpu, scan=self.scans))
 
     def jvp(self, operands: Operands, tangents: Operands) -> tuple[Arrays, Tangents]:
+        if not all(isinstance(part, Builtin) and part.linear for part in self.operator.parts):
+            operands = settled(operands)
         outputs: dict[int, tuple[Any, ...]] = {}
         derivatives: dict[int, tuple[Any, ...]] = {}
         for indices in self.differentiated_together():

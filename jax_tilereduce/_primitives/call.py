@@ -135,7 +135,8 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[int | None]
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call, tree: Any) -> Any:
     given = tree.unflatten(None if isinstance(t, ad.Zero) or t.dtype == jax.float0 else t for t in tangents)
-    outputs, derivatives = mesh.over_sharded_batch(call.jvp, tree.unflatten(primals), given)
+    with jax.debug_nans(False):  # The rules hold NaN constants, which under `disable_jit` would count as results.
+        outputs, derivatives = mesh.over_sharded_batch(call.jvp, tree.unflatten(primals), given)
     return outputs, [
         ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t for y, t in zip(outputs, derivatives, strict=True)
     ]

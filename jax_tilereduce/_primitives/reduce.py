@@ -9,7 +9,7 @@ from jax_tilereduce._primitives.algebraic import AlgebraicCall
 from jax_tilereduce._primitives.backends import Launch
 from jax_tilereduce._primitives.tangents import Tangents
 from jax_tilereduce._xla import reduce as xla
-from jax_tilereduce._xla.tiling import Target
+from jax_tilereduce._xla.tiling import Target, settled
 from pallas_kernels.algebra import Algebra, Arrays, Operands, Shape, Tile, tile_counts
 from pallas_kernels.gpu import Gpu
 
@@ -30,6 +30,7 @@ class Reduce(AlgebraicCall, primitive="tile_reduce"):
         return tile_counts(shape, self.tile)
 
     def on_xla(self, operands: Operands, target: Target) -> Arrays:
+        operands = operands if self.operator.monoid else settled(operands)
         locally = functools.partial(xla.reduce, target=target)
         return mesh.reduce_across(locally, self.algebra, operands, self.tile, self.across)
 

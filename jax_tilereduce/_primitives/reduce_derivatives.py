@@ -24,8 +24,8 @@ def closed_form(call: AlgebraicCall, operands: Operands, tangents: Operands) -> 
     parts: list[Builtin] = [part.recording() for part in call.operator.parts]  # type: ignore[attr-defined]
     x, x_dot = call.elements(operands, tangents)
     recording = dataclasses.replace(call.with_parts(parts), states=True)
-    if call.operator.map is not None and any(part.compares_elements for part in parts):
-        # A kernel and XLA may round `map` differently, so both passes must read one result.
+    if any(part.compares_elements for part in parts):
+        # Computed twice, an element may be rounded in two ways, so both passes must read one result.
         x = lax.optimization_barrier(x)
         recording, operands = recording.with_parts(parts, map=None), operands._replace(arrays=(x,), captured=())
 
@@ -66,7 +66,7 @@ def _backward(call: AlgebraicCall, residuals: Any, cotangents: Any) -> Any:
     ):
         differentiable = is_inexact(part.dtype)
         if differentiable and is_inexact(x.dtype):
-            of_elements.append(part.backward(elements.astype(part.accumulator), group, leaves, of_leaves))
+            of_elements.append(part.backward(part.widened(elements), group, leaves, of_leaves))
         if seed:
             of_initial += part.backward_initial(seed, leaves, of_leaves) if differentiable else [None]
 

@@ -9,7 +9,7 @@ from jax_tilereduce._primitives.algebraic import AlgebraicCall
 from jax_tilereduce._primitives.backends import Launch
 from jax_tilereduce._primitives.tangents import Tangents
 from jax_tilereduce._xla import scan as xla
-from jax_tilereduce._xla.tiling import Target
+from jax_tilereduce._xla.tiling import Target, settled
 from pallas_kernels.algebra import Algebra, Arrays, Operands, Shape
 from pallas_kernels.gpu import Gpu
 
@@ -33,6 +33,7 @@ class Scan(AlgebraicCall, primitive="tile_scan"):
         return dataclasses.replace(super().with_batch_axis(axis), axis=self.axis + (self.axis >= axis))
 
     def on_xla(self, operands: Operands, target: Target) -> Arrays:
+        operands = operands if self.operator.monoid else settled(operands)
         locally = functools.partial(xla.scan, tile=self.tile, target=target, reverse=self.reverse)
         return mesh.scan_across(locally, self.algebra, operands, self.across, self.reverse, self.exclusive)
 

@@ -22,7 +22,7 @@ from jax_tilereduce._operators.function import dependents
 from jax_tilereduce._operators.fused import Fused
 from jax_tilereduce._operators.guarded import Guarded
 from jax_tilereduce._primitives import mesh
-from jax_tilereduce._primitives.tangents import Tangents, push_forward, sum_to
+from jax_tilereduce._primitives.tangents import Tangents, push_forward, restricted, sum_to
 from jax_tilereduce._xla.tiling import ANYWHERE, Tiling
 from pallas_kernels.algebra import Arrays, Group, Operands, broadcast
 
@@ -144,18 +144,20 @@ def _jacobian_blocks(step: Callable[[Arrays], Arrays], state: Arrays) -> list[tu
     """
     floats = [i for i, x in enumerate(state) if is_inexact(x.dtype)]
 
-    def column(j: int, tangent: jax.Array) -> list[jax.Array]:
-        pushed = push_forward(step, state, tuple(tangent if i == j else None for i in range(len(state))))[1]
-        return [pushed[i] for i in floats]
+    def row(i: int, cotangent: jax.Array) -> list[jax.Array]:
+        """In reverse mode, which a user's `custom_vjp` allows too."""
+        of_floats, primals = restricted(lambda state: step(state)[i], state, [j in floats for j in range(len(state))])
+        return list(jax.vjp(of_floats, *primals)[1](cotangent))
 
+    ones = {i: jnp.ones_like(x) for i, x in enumerate(step(state)) if i in floats}
     blocks = {i: {i} for i in floats}
-    for j in floats:
-        jaxpr = jax.make_jaxpr(functools.partial(column, j))(state[j]).jaxpr
+    for i in floats:
+        jaxpr = jax.make_jaxpr(functools.partial(row, i))(ones[i]).jaxpr
         reached = dependents(jaxpr, jaxpr.invars)
-        for i, output in zip(floats, jaxpr.outvars, strict=True):
+        for j, output in zip(floats, jaxpr.outvars, strict=True):
             if isinstance(output, jax.extend.core.Var) and output in reached:
                 merged = blocks[i] | blocks[j]
                 blocks.update(dict.fromkeys(merged, merged))
-    columns = {j: dict(zip(floats, column(j, jnp.ones_like(state[j])), strict=True)) for j in floats}
+    rows = {i: dict(zip(floats, row(i, ones[i]), strict=True)) for i in floats}
     distinct = [sorted(block) for i, block in blocks.items() if i == min(block)]
-    return [(leaves, [columns[j][i] for i in leaves for j in leaves]) for leaves in distinct]
+    return [(leaves, [rows[i][j] for i in leaves for j in leaves]) for leaves in distinct]

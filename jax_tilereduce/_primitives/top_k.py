@@ -23,7 +23,7 @@ from jax_tilereduce._primitives.mesh import unsplit
 from jax_tilereduce._primitives.tangents import Tangents
 from jax_tilereduce._xla import reduce as xla_reduce
 from jax_tilereduce._xla import top_k as xla
-from jax_tilereduce._xla.tiling import Target
+from jax_tilereduce._xla.tiling import Target, settled
 from pallas_kernels import plan
 from pallas_kernels.algebra import Algebra, Arrays, Operands, Shape, Tile
 from pallas_kernels.gpu import Gpu
@@ -71,7 +71,7 @@ class TopK(Call, primitive="tile_top_k"):
             values, positions = xla.select_best(x, valid, self.axis, self.k, self.largest, target)
             return values, jnp.where(positions < 0, -1, self._take(named[0], positions)) if named else positions
 
-        n = operands.shape[self.axis]
+        operands, n = settled(operands), operands.shape[self.axis]
         # XLA has a fast selection for float32 alone.
         if target.devices > 1 or not isinstance(n, int) or (self.dtype == np.float32 and n < 384 * self.k):
             return select(operands)

@@ -26,6 +26,15 @@ class Target(NamedTuple):
 ANYWHERE = Target()
 
 
+def settled(operands: Operands) -> Operands:
+    """For work that reads its elements twice. XLA may skip the rounding of a narrow float in only one of the reads."""
+
+    def settle(x: jax.Array) -> jax.Array:
+        return lax.optimization_barrier(x) if x.dtype.itemsize < 4 and jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    return operands._replace(arrays=tuple(map(settle, operands.arrays)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     """Views each tiled axis as (tiles, elements of a tile), padded if ragged. XLA fuses the padding."""
