@@ -9,7 +9,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jax_tilereduce._primitives.backends import choose
 from jax_tilereduce._primitives.call import Call
-from jax_tilereduce._primitives.mesh import automatic_devices
+from jax_tilereduce._primitives.partitioning import automatic_devices
 
 
 class Decision(NamedTuple):

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_tilereduce._operators.varying import vary, varying_axes
-from jax_tilereduce._primitives import backends, mesh
+from jax_tilereduce._primitives import backends, partitioning
 from jax_tilereduce._primitives.tangents import Tangents
 from jax_tilereduce._xla.tiling import Target
 from pallas_kernels.algebra import Arrays, Operands, Shape
@@ -101,15 +101,15 @@ def _define(name: str) -> Primitive:
 
 
 def _abstract_eval(*avals: Any, call: Call, tree: Any) -> list[Any]:
-    like = mesh.output_type(avals, tree.unflatten(avals).shape, call.agreed_axes)
+    like = partitioning.output_type(avals, tree.unflatten(avals).shape, call.agreed_axes)
     return [like.update(shape=call.output_shape(like.shape), dtype=dtype) for dtype in call.output_dtypes]
 
 
 def _lower(platform: str | None, context: Any, *args: Any, call: Call, tree: Any) -> Any:
     avals, devices = tree.unflatten(context.avals_in), getattr(context.module_context.axis_context, "num_devices", 1)
     output = context.avals_out[0]
-    target = Target(platform == "cpu", mesh.automatic_devices(output.sharding.mesh, devices))
-    run = mesh.on_each_shard(backends.implementation(call, avals, platform == "cuda", target), output)
+    target = Target(platform == "cpu", partitioning.automatic_devices(output.sharding.mesh, devices))
+    run = partitioning.on_each_shard(backends.implementation(call, avals, platform == "cuda", target), output)
     return mlir.lower_fun(lambda *leaves: run(tree.unflatten(leaves)), multiple_results=True)(context, *args)
 
 
@@ -136,7 +136,7 @@ def _batch(axis_data: Any, args: Sequence[jax.Array], dims: Sequence[int | None]
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call, tree: Any) -> Any:
     given = tree.unflatten(None if isinstance(t, ad.Zero) or t.dtype == jax.float0 else t for t in tangents)
     with jax.debug_nans(False):  # The rules hold NaN constants, which under `disable_jit` would count as results.
-        outputs, derivatives = mesh.over_sharded_batch(call.jvp, tree.unflatten(primals), given)
+        outputs, derivatives = partitioning.over_sharded_batch(call.jvp, tree.unflatten(primals), given)
     return outputs, [
         ad.Zero(jax.typeof(y).to_tangent_aval()) if t is None else t for y, t in zip(outputs, derivatives, strict=True)
     ]

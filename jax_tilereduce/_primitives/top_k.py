@@ -19,7 +19,7 @@ from jax_tilereduce._operators.fused import Fused
 from jax_tilereduce._operators.named import Extent, Named
 from jax_tilereduce._primitives.backends import Launch
 from jax_tilereduce._primitives.call import Call
-from jax_tilereduce._primitives.mesh import unsplit
+from jax_tilereduce._primitives.partitioning import unsplit
 from jax_tilereduce._primitives.tangents import Tangents
 from jax_tilereduce._xla import reduce as xla_reduce
 from jax_tilereduce._xla import top_k as xla
