@@ -51,7 +51,7 @@ ON_ONE_GPU = {
     "beyond 2^32": (lambda x: tr.max(x, 1), (5, 2**30), "int8"),
     "short rows": (lambda x: tr.var(x, 1), (2**20, 3), "float16"),
     "columns": (lambda x: tr.argmin(x, 0), (4097, 1000), "int16"),
-    "ragged tiles": (lambda x: tr.maxabs(x, tile=(128, 128)), (1000, 1000), "float8_e4m3fn"),
+    "ragged tiles": (lambda x: tr.maxabs(x, tile=(128, 128)), (3000, 1000), "float8_e4m3fn"),
     "masked": (lambda x: tr.logsumexp(x, 1, where=x > 0), (64, 50257), "bfloat16"),
     "gradient": (jax.vmap(jax.grad(lambda x: tr.prod(x, 1).sum())), (4, 512, 512), "float32"),
     "ordered": (lambda x: tr.reduce(RECURRENCE, x, x, axis=1), (8, 2**20), "float32"),

@@ -59,19 +59,13 @@ def sides(backend, threshold, scan):
 
 
 @backends.only("ptx", "gpu")
-@pytest.mark.parametrize("threshold", THRESHOLDS)
-def test_reductions_on_both_sides(backend, threshold):
-    shapes, axis = sides(backend, threshold, scan=False)
+@pytest.mark.parametrize(
+    ("threshold", "scan"), [(name, False) for name in THRESHOLDS] + [(name, True) for name in SCAN_THRESHOLDS]
+)
+def test_both_sides(backend, threshold, scan):
+    shapes, axis = sides(backend, threshold, scan)
     for shape in shapes:
-        check_reduce(backend, "sum", samples.values(shape, np.int32), axis=axis)
-
-
-@backends.only("ptx", "gpu")
-@pytest.mark.parametrize("threshold", SCAN_THRESHOLDS)
-def test_scans_on_both_sides(backend, threshold):
-    shapes, axis = sides(backend, threshold, scan=True)
-    for shape in shapes:
-        check_scan(backend, "sum", samples.values(shape, np.int32), axis=axis)
+        (check_scan if scan else check_reduce)(backend, "sum", samples.values(shape, np.int32), axis=axis)
 
 
 @backends.compiled

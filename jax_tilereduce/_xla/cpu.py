@@ -123,10 +123,9 @@ class CpuGroup(XlaGroup):
             return best.reshape(self.reduced_shape), at.astype(index).reshape(self.reduced_shape)
 
         def first(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-            group = CpuGroup(x.shape, (1,), strides=(1,))
-            return (group.locate if x.shape[1] >= 128 else functools.partial(Group.locate, group))(
-                monoid, x, dtype, index
-            )
+            # The plain way writes out its comparisons, which costs little for these few elements.
+            search = CpuGroup.locate if x.shape[1] >= 128 else Group.locate
+            return search(CpuGroup(x.shape, (1,), strides=(1,)), monoid, x, dtype, index)
 
         def by_blocks() -> tuple[jax.Array, jax.Array]:
             start = first(_blocks(monoid, lines, 1, length))[1] * length
