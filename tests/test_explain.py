@@ -30,6 +30,13 @@ def test_prints_as_text():
         assert all(text in str(records) for text in (record.operation, record.backend, record.reason))
 
 
+def test_leaves_its_arguments_on_their_devices():
+    device = jax.devices("cpu")[0]
+    x = jax.device_put(X, jax.NamedSharding(jax.sharding.Mesh([device], "d"), jax.P()))
+    assert tr.explain(tr.sum, x) == tr.explain(tr.sum, x)
+    assert x.devices() == {device}
+
+
 def test_nothing_to_explain():
     assert tr.explain(lambda x: x.sum(), X) == ()
 

@@ -222,8 +222,8 @@ CLOSURES = {
     ids=["direct", "vmap", "vmap-and-reduced-axis", "shard_map"],
 )
 def test_gradients_of_closed_over_values(spec, wrap, fn, terms, request):
-    if "vmap-and-reduced-axis-operator" in request.node.name and jax.__version_info__ < (0, 11):
-        pytest.skip("JAX 0.10 cannot lower psum_scatter of an explicitly sharded operand")
+    if "vmap-and-reduced-axis-operator" in request.node.name and jax.__version_info__ < (0, 12):
+        pytest.skip("JAX before 0.12 cannot lower psum_scatter of an explicitly sharded operand")
 
     def gradient(x):
         return jax.grad(lambda w: wrap(fn)(x, w).sum())(0.5)

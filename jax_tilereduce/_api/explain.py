@@ -44,7 +44,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Explanation:
     arrays = [x for x in jax.tree.leaves((args, kwargs, closed.consts)) if not isinstance(x, jax.core.Tracer)]
     shardings = [s for x in arrays if (s := getattr(x, "sharding", None)) is not None]
     devices = max([jax.sharding.get_abstract_mesh().size, 1, *(s.num_devices for s in shardings)])
-    placed = [x.devices().pop() for x in arrays if isinstance(x, jax.Array) and x.committed]
+    placed = [next(iter(x.devices())) for x in arrays if isinstance(x, jax.Array) and x.committed]
     cuda = (placed[0] if placed else jax.extend.backend.get_default_device()).platform == "gpu"
     return Explanation(_decisions(closed.jaxpr, cuda, devices))
 
