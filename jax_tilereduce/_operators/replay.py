@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Literal
 
 from jax_tilereduce._operators.varying import typed, vary, varying_axes
+from pallas_kernels.algebra import Arrays, select
 
 
 def replay(program: Any, *args: Any) -> list[Any]:
@@ -46,16 +46,12 @@ def _call(eqn: Any, *args: Any) -> list[Any]:
 
 def _cond(eqn: Any, index: jax.Array, *args: Any) -> list[Any]:
     """As a selection, which the kernels can run. A branch that is not taken passes no derivative."""
-    branches = eqn.params["branches"]
-    results = [
-        replay(branch, *(jnp.where(index == number, x, lax.stop_gradient(x)) for x in args))
-        for number, branch in enumerate(branches)
-    ]
-
-    def selected(first: jax.Array, *others: jax.Array) -> jax.Array:
-        return functools.reduce(lambda x, item: jnp.where(index == item[0], item[1], x), enumerate(others, 1), first)
-
-    return list(map(selected, *results))
+    results: Arrays = ()
+    for number, branch in enumerate(eqn.params["branches"]):
+        taken = index == number
+        outputs = tuple(replay(branch, *select(taken, args, lax.stop_gradient(args))))
+        results = select(taken, outputs, results) if number else outputs
+    return list(results)
 
 
 def _custom_jvp(eqn: Any, *args: Any) -> list[Any]:

@@ -52,9 +52,8 @@ class AlgebraicCall(Call):
     def xla_advantage(self, operands: Operands) -> str | None:
         first, *others = self.operator.parts
         plain = not (self.scans or others) and isinstance(first, Plain | Mean)
-        if (size := math.prod(operands.shape)) < (
-            plan.TUNING.min_plain_elements if plain else plan.TUNING.min_elements
-        ):
+        least = plan.TUNING.min_plain_elements if plain else plan.TUNING.min_elements
+        if (size := math.prod(operands.shape)) < least:
             return f"{size} elements are too few to pay for a launch that XLA cannot fuse"
         return None
 

@@ -30,7 +30,7 @@ class CpuGroup(XlaGroup):
 
     @property
     def is_large(self) -> bool:
-        return all(isinstance(n, int) for n in self.shape) and math.prod(self.shape) >= _LARGE and bool(self.axes)
+        return _is_large(self.shape) and bool(self.axes)
 
     def lift(self, algebra: Algebra, values: Arrays) -> Arrays:
         """Short groups are combined slice by slice, in one elementwise loop."""
@@ -181,11 +181,15 @@ class Windows(CpuGroup):
 
 def top_k_without_keys(x: jax.Array, k: int, keyed: Callable[[], Arrays]) -> Arrays:
     """Of float32 along the last axis. XLA's order is ours but for NaNs and zeros, and keys cost a copy."""
-    if not (all(isinstance(n, int) for n in x.shape) and x.size >= _LARGE):
+    if not _is_large(x.shape):
         return keyed()
     best = tuple(lax.top_k(x, k))
     tied_zeros = lax.cond((best[0] == 0).any(), lambda: ((x == 0) & jnp.signbit(x)).any(), lambda: False)
     return lax.cond(tied_zeros | _may_hold_nan(x), keyed, lambda: best)
+
+
+def _is_large(shape: Shape) -> bool:
+    return all(isinstance(n, int) for n in shape) and math.prod(shape) >= _LARGE
 
 
 def _selects(monoid: Monoid) -> bool:
