@@ -73,6 +73,12 @@ def test_operators(backend, name):
     check_normalize(backend, name, samples.values((9, 50), np.float16), samples.mask((9, 50)), axis=1)
 
 
+@backends.compiled
+@pytest.mark.parametrize(("columns", "dtype"), [(5, jnp.bfloat16), (6, np.int8), (7, np.float16)], ids=label)
+def test_a_few_narrow_columns(backend, columns, dtype):
+    check_normalize(backend, "max", samples.values((33, columns), dtype), axis=0)
+
+
 @pytest.mark.parametrize("shape", [(0, 4), (4, 0)], ids=label)
 def test_no_elements(backend, shape):
     check_normalize(backend, "sum", np.zeros(shape, np.float32), axis=1)
@@ -143,6 +149,25 @@ def test_derivatives_over_ragged_tiles_and_in_a_closed_over_value(backend):
     x = samples.values((5, 9))
     check_derivatives(backend, fn, in_numpy, x, np.array(1.5, np.float32))
     check_derivatives(backend, lambda x: fn(x, 2.0), lambda x: in_numpy(x, 2.0), x)
+
+
+@backends.compiled
+@pytest.mark.parametrize(
+    ("shape", "weight_shape"),
+    [((300_004, 3), (1, 3)), ((50_002, 6, 3), (1, 6, 3)), ((50_002, 6, 3), (1, 1, 1)), ((128, 1), (1, 1))],
+    ids=label,
+)
+def test_a_weights_gradient_is_summed_over_rows_that_share_a_thread(backend, shape, weight_shape):
+    """Small integers keep every sum exact."""
+    x, w = samples.tied(shape, levels=2), np.ones(weight_shape, np.float32)
+
+    def total(w, x):
+        options = {"map": lambda v, w: v, "apply": lambda r, v, w: r * v * w, "axis": -1, "backend": backend.name}
+        return tr.normalize("sum", x, w, **options).sum()
+
+    axes = tuple(axis for axis, n in enumerate(weight_shape) if n == 1)
+    expected = (x.sum(-1, np.float64, keepdims=True) * x).sum(axes, keepdims=True)
+    check(backend.run(jax.grad(total), w, x), exactly(expected))
 
 
 @backends.compiled

@@ -60,5 +60,4 @@ def _layout(operation: Operation, stream: Stream, team: int, loads: int, splits:
         reach = most_threads if _may_cross_warps(operation, stream) else WARP
         wanted = min(ceil_div(_SECTOR_BYTES, abreast * stream.itemsize), floor_power(stream.columns))
         span = min(wanted, reach // team) if team > 1 else 1
-    layout = stream.layout(team, span, loads, splits, enough=1)
-    return dataclasses.replace(layout, repeat=1, threads=max(WARPGROUP, team * span))
+    return dataclasses.replace(stream.layout(team, span, loads, splits, enough=1), repeat=1)

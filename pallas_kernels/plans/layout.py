@@ -63,6 +63,12 @@ class Layout:
     lasts: int = 0
     """For segments, how many pieces of each kind take the place of tiles. None has more than `packets`."""
 
+    def __post_init__(self) -> None:
+        """A planner that breaks one of these would leave results unwritten or elements unread, and nothing would say."""
+        assert self.geometry.kept[-1].size % self.abreast == 0, "packets must cover the last kept dim"
+        assert self.splits * self.steps * self.team * self.unroll >= self.packets, "steps must cover a tile"
+        assert self.threads % (self.team * self.span) == 0, "a team must lie in one block"
+
     @property
     def teams_per_block(self) -> int:
         return self.repeat * self.threads // self.team
@@ -196,6 +202,7 @@ class Stream:
             repeat=max(1, min(loads // unroll, room, self.teams(span) * team // (4 * enough))),
             steps=steps,
             splits=ceil_div(self.packets, team * unroll * steps),
+            threads=max(WARPGROUP, team * span),
             packets=self.packets,
             columns=ceil_div(self.columns, span) * span,
             teams=self.teams(span),

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from fractions import Fraction
 
 import jax
 import numpy as np
 
 from pallas_kernels.core.arrays import Arrays
+from pallas_kernels.core.finish import Output
 from pallas_kernels.core.operation import Operation
 from pallas_kernels.gpu import WARP, WARPGROUP, Gpu
 from pallas_kernels.plans import fixed, tuning
@@ -31,7 +33,9 @@ def launches(operation: Operation, gpu: Gpu) -> Arrays:
         if output.summed:
             outputs[i] = jax.ShapeDtypeStruct(partial_shape, output.accumulator)
     results = Launch(f"tile_normalize_{operation.algebra.name}", layout, tuple(outputs), gpu)(operation)
-    return *(output.of(x) for output, x in zip(finish.outputs, results, strict=False)), *results[len(finish.outputs) :]
+    # The slots lie along the first axis, which an output does not count as summed if its length is 1.
+    over_slots = (y._replace(summed=tuple(sorted({0, *y.summed}))) if y.summed else y for y in finish.outputs)
+    return *map(Output.of, over_slots, results), *results[len(finish.outputs) :]
 
 
 def capacity(arrays: int) -> int:
@@ -44,12 +48,14 @@ def lay_out(operation: Operation, gpu: Gpu) -> Layout | None:
     if operation.algebra.traits.fixed_order:
         return fixed.normalize(operation, _MAX_THREADS, _room(_MAX_THREADS))
     table, outputs = tuning.TUNING, operation.finish.outputs
-    sums, leading = sum(bool(output.summed) for output in outputs), _summed_leading_axes(operation)
-    if sums and not leading:
+    sums = sum(bool(output.summed) for output in outputs)
+    rows = math.prod(operation.shape[: _summed_leading_axes(operation)])
+    if sums and rows == 1:  # No thread would have anything to add up.
         return None
     stream = Stream.of(operation, written=[output.dtype for output in outputs if not output.summed])
     if not stream.geometry.along_rows and stream.packet.run == 1:
-        stream = dataclasses.replace(stream, packet=Packet(1, min(stream.packet.abreast, _MAX_ABREAST)))
+        abreast = max(n for n in range(1, _MAX_ABREAST + 1) if stream.packet.abreast % n == 0)
+        stream = dataclasses.replace(stream, packet=Packet(1, abreast))
     # Without sums to keep, what broadcasts is loaded late and is soon dead.
     held = [x for x in jax.tree.leaves(operation.elements) if sums or math.prod(x.shape) == math.prod(operation.shape)]
     words = max(1, sum(ceil_div(x.dtype.itemsize, 4) for x in held)) + sums
@@ -60,8 +66,7 @@ def lay_out(operation: Operation, gpu: Gpu) -> Layout | None:
     loads = stream.loads(table.bytes_in_flight, table.max_elements // words)
     unroll = ceil_div(stream.packets, team)
     layout = stream.layout(team, span, max(loads, unroll), 1, gpu.cores * table.min_blocks_per_core * WARPGROUP)
-    layout = dataclasses.replace(layout, threads=max(WARPGROUP, team * span))
-    return _with_rounds(layout, math.prod(operation.shape[:leading]), gpu) if sums else layout
+    return _with_rounds(layout, rows, gpu) if sums else layout
 
 
 def _room(threads: int) -> int:
@@ -107,8 +112,8 @@ def _summed_leading_axes(operation: Operation) -> int:
 def _with_rounds(layout: Layout, rows: int, gpu: Gpu) -> Layout:
     """As many blocks as run at once, each of which visits the same places of many rows and leaves one row of sums."""
     layout = dataclasses.replace(layout, repeat=1)
-    teams_per_row = layout.teams // rows
-    unit = math.lcm(teams_per_row, layout.teams_per_block) // layout.teams_per_block
+    # The fewest blocks that take whole rows. A team may take several short rows, or parts of two.
+    unit = Fraction(layout.teams, rows * layout.teams_per_block).numerator
     wanted = gpu.cores * tuning.TUNING.resident_threads // layout.threads
     blocks = ceil_div(ceil_div(layout.blocks, ceil_div(layout.blocks, wanted)), unit) * unit
     return layout if blocks >= layout.blocks else dataclasses.replace(layout, resident=blocks)
