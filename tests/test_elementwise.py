@@ -62,6 +62,33 @@ def test_smooth_functions(backend, dtype):
     check(results, {name: near(fn(*exact[:arity]), dtype) for name, (_, fn, arity) in both.items()})
 
 
+SLOPES = {
+    "tanh": (jnp.tanh, lambda x: np.cosh(x) ** -2),
+    "arcsin": (jnp.arcsin, lambda x: (1 - x * x) ** -0.5),
+    "arctanh": (jnp.arctanh, lambda x: 1 / (1 - x * x)),
+    "erf": (lax.erf, lambda x: 2 / np.sqrt(np.pi) * np.exp(-x * x)),
+    "sigmoid": (jax.nn.sigmoid, lambda x: scipy.special.expit(x) * scipy.special.expit(-x)),
+    "ndtr": (jax.scipy.special.ndtr, lambda x: np.exp(-x * x / 2) / np.sqrt(2 * np.pi)),
+}
+
+
+def test_slopes(backend):
+    """JAX writes these with primitives that the functions themselves do not use."""
+    x = samples.uniform(200, 0.05, 0.95)
+    results = apply(backend, {name: (jax.grad(fn), 1) for name, (fn, _) in SLOPES.items()}, x, x)
+    check(results, {name: near(slope(x.astype(np.float64))) for name, (_, slope) in SLOPES.items()})
+
+
+@pytest.mark.skipif(not hasattr(lax, "fma"), reason="this JAX has no fused multiply-add")
+def test_a_fused_multiply_add_is_rounded_once(backend):
+    x = np.full((4, 8), 1 + 2.0**-13, np.float32)
+
+    def rounding_errors(x):
+        return tr.cumsum(lax.fma(x, x, -(x * x)), 1, tile=1, backend=backend.name)
+
+    check(backend.run(rounding_errors, x), exactly(np.full(x.shape, 2.0**-26)))
+
+
 def in_both_libraries(backend, unary, binary, x, y):
     arities = dict.fromkeys(unary, 1) | dict.fromkeys(binary, 2)
     results = apply(backend, {name: (getattr(jnp, name), arity) for name, arity in arities.items()}, x, y)

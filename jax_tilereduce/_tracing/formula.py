@@ -57,7 +57,9 @@ RULES = {
     **_rules(Accuracy.APPROXIMATE, "fi", divide=lax.div),
     **_rules(Accuracy.APPROXIMATE, "f", log2=jnp.log2),
     **_rules(Accuracy.APPROXIMATE, "f", exponential=lax.exp, exponential_minus_one=lax.expm1, log_plus_one=lax.log1p),
-    **_rules(Accuracy.APPROXIMATE, "f", sine=lax.sin, cosine=lax.cos, power=lax.pow, fma=lambda a, b, c: a * b + c),
+    **_rules(Accuracy.APPROXIMATE, "f", sine=lax.sin, cosine=lax.cos, power=lax.pow),
+    # Only a JAX that has `lax.fma` emits it.
+    **_rules(Accuracy.APPROXIMATE, "f", fma=lambda a, b, c: lax.fma(a, b, c)),
     **_rules(Accuracy.APPROXIMATE, "f", **{name: getattr(lax, name) for name in _SAME_NAME}),
 }
 

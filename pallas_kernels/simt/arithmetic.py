@@ -251,6 +251,17 @@ def _integer_pow(multiply: Rule, x: ir.Value, y: int) -> ir.Value:
     return multiply(multiply(half, half), x) if y % 2 else multiply(half, half)
 
 
+def _one_minus_square(x: ir.Value) -> ir.Value:
+    """Factored, it keeps its digits near 1."""
+    one = mgpu.c(1.0, x.type)
+    return arith.mulf(arith.addf(one, x), arith.subf(one, x))
+
+
+def _polynomial(x: ir.Value, *coefficients: ir.Value, unroll: int | None = None) -> ir.Value:
+    """By Horner's rule, with the constant term first."""
+    return functools.reduce(lambda higher, lower: math.fma(higher, x, lower), reversed(coefficients))
+
+
 _LIBDEVICE = (
     "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "cbrt", "sin", "cos", "tan", "asin", "acos", "atan",
     "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc", "floor", "ceil",
@@ -276,6 +287,10 @@ RULES: dict[str, dict[str, Rule]] = {
         "f": functools.partial(_integer_pow, arith.mulf),
         **_integers(functools.partial(_integer_pow, arith.muli)),
     },
+    "one_minus_square": {"f": _one_minus_square},
+    "polynomial": {"f": _polynomial},
+    "fma": {"f": math.fma},
+    "fmuladd": {"f": math.fma},
     "and": _integers(arith.andi),
     "or": _integers(arith.ori),
     "xor": _integers(arith.xori),

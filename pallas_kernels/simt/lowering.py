@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.mlir import ir
 from jaxlib.mlir.dialects import arith, scf
@@ -28,6 +29,7 @@ Registers = np.ndarray
 _MOVES: dict[str, Callable[..., Any]] = MOVES | {
     "iota": lambda dtype, shape, dimension, **_: constant(np.indices(shape, dtype)[dimension]),
 }
+_EXP_OPTIONS = {"accuracy": ROUGH}, {"accuracy": lax.AccuracyMode.HIGHEST}
 
 
 def registers(values: Any) -> Registers:
@@ -112,7 +114,7 @@ def _scalar_rule(eqn: JaxprEqn) -> arithmetic.Rule | None:
         return (lambda x: x) if params["mantissa_bits"] >= jnp.finfo(dtypes[0]).nmant else None
     if name == "clamp":
         return lambda low, x, high: arithmetic.apply("min", dtypes[1], arithmetic.apply("max", dtypes[1], x, low), high)
-    understood = options.keys() <= {"y", "rounding_method"} or options == {"accuracy": ROUGH}
+    understood = options.keys() <= {"y", "rounding_method", "unroll"} or (name == "exp" and options in _EXP_OPTIONS)
     if understood and len(set(dtypes)) == 1 and arithmetic.kind(dtypes[0]) in arithmetic.RULES.get(name, ()):
         return functools.partial(arithmetic.apply, name, dtypes[0], **options)
     return None
