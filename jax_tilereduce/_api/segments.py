@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_tilereduce._api import arguments
 from jax_tilereduce._tracing.inline import inline_jit
-from jax_tilereduce._xla.segments import Segmenting
+from jax_tilereduce._xla.segments import Segmenting, search_sorted
 from pallas_kernels.core.arrays import Arrays, Shape, all_of
 from pallas_kernels.core.elements import Elements, Operands
 from pallas_kernels.core.grouping import Ragged
@@ -119,7 +119,7 @@ def _sorted_ids(ids: Array, count: int, in_order: bool) -> tuple[Array, Array | 
         ids, order = lax.sort_key_val(ids, jnp.arange(ids.shape[0]))
     else:
         ids = _padding_last(jnp, ids, count)
-    return jnp.searchsorted(ids, jnp.arange(count + 1, dtype=ids.dtype), method="scan_unrolled"), order
+    return search_sorted(ids, jnp.arange(count + 1, dtype=ids.dtype)), order
 
 
 _from_ids = inline_jit(_sorted_ids, static_argnums=(1, 2))
@@ -156,7 +156,7 @@ def by_device(segments: Segments, length: int, devices: int) -> tuple[Arrays, Ar
         return (local.reshape(-1),), None
     # Places keep their order on each device, and an offset counts that device's places before it.
     holder, places, order = lax.sort((order // share, jnp.arange(length, dtype=offsets.dtype), order), num_keys=2)
-    local = jax.vmap(lambda own: jnp.searchsorted(own, offsets, method="scan_unrolled"))(places.reshape(devices, share))
+    local = jax.vmap(search_sorted, (0, None))(places.reshape(devices, share), offsets)
     return (local.reshape(-1), order - holder * share), order
 
 

@@ -30,6 +30,12 @@ _SCATTER_CHUNK = 64
 _SCATTERS = {lax.add: "add", lax.max: "max", lax.min: "min"}
 
 
+def search_sorted(x: jax.Array, values: jax.Array, side: str = "left") -> jax.Array:
+    """Unrolled, the bisection is one launch on a GPU, but can take half a minute to compile for a CPU."""
+    search = functools.partial(jnp.searchsorted, side=side)
+    return lax.platform_dependent(x, values, cpu=search, default=functools.partial(search, method="scan_unrolled"))
+
+
 @dataclasses.dataclass(frozen=True)
 class Segmenting:
     """Lines up what belongs to the segments with their elements, as `Tiling` does for tiles."""
@@ -60,7 +66,7 @@ class Segmenting:
 
         def by_search(begins: jax.Array) -> jax.Array:
             rows = jnp.arange(count, dtype=begins.dtype) * step
-            return jnp.searchsorted(begins[1:], rows, "right", method="scan_unrolled")
+            return search_sorted(begins[1:], rows, "right")
 
         def by_counting(begins: jax.Array) -> jax.Array:
             """Several times as fast, but a GPU would need atomics."""
