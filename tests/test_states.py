@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
 import samples
 import scipy.special
 from conformance import check_derivatives
@@ -382,3 +383,40 @@ class TestMeshesAndExport:
         export = jax.export.export(jax.jit(lambda x: tr.scan(product(n), x)), platforms=["cpu"])
         exported = export(jax.ShapeDtypeStruct(shape, np.int32))
         check(exported.call(x), exactly(running_products(x), np.int32))
+
+
+class TestDerivativesOverSegments:
+    OFFSETS = (1, 4, 4, 15)
+
+    def call(self, backend_name, a, b):
+        return tr.reduce(
+            affine(b.shape[1]), a, b, segments=tr.Segments.from_offsets(self.OFFSETS), backend=backend_name
+        )
+
+    def in_numpy(self, a, b):
+        pieces = map(slice, self.OFFSETS, self.OFFSETS[1:])
+        return np.stack([affine_states(a[s], b[s])[-1] if len(b[s]) else 0 * b[0] for s in pieces])
+
+    @backends.compiled
+    @pytest.mark.parametrize("n", [2, 6])
+    def test_both_modes(self, backend, n):
+        backend, a, b = for_size(backend, n), samples.values((16, n, n)) / n, samples.values((16, n), seed=1)
+        check_derivatives(backend, lambda a, b: self.call(backend.name, a, b), self.in_numpy, a, b)
+
+    @pytest.mark.xla
+    @pytest.mark.usefixtures("on_cpu")
+    def test_along_a_sharded_axis(self):
+        a, b = samples.values((16, 2, 2)) / 2, samples.values((16, 2), seed=1)
+        gradient = jax.grad(lambda a, b: self.call("auto", a, b).sum(), 1)
+        expected = reference.jacobians(self.in_numpy, a, b)[1].sum(0).reshape(b.shape)
+        check(run_sharded(make_mesh(AxisType.Explicit, d=8), P("d"), gradient, a, b)[0], near(expected, magnitude=8.0))
+
+    @pytest.mark.xla
+    @pytest.mark.usefixtures("on_cpu")
+    def test_the_program_does_not_grow_with_the_length(self):
+        def lines(length):
+            gradient = jax.jit(jax.grad(lambda a, b: self.call("auto", a, b).sum(), (0, 1)))
+            types = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((length, 2, 2), (length, 2)))
+            return gradient.lower(*types).as_text().count("\n")
+
+        assert lines(30_000) < 1.5 * lines(300)

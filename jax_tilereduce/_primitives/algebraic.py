@@ -70,7 +70,7 @@ class AlgebraicCall(Call):
         return dataclasses.replace(self, operator=operator, **changes)
 
     def as_a(self, cls: type[Other], **changes: Any) -> Other:
-        return cls(**{field.name: getattr(self, field.name) for field in dataclasses.fields(self)} | changes)
+        return cls(**{field.name: getattr(self, field.name) for field in dataclasses.fields(AlgebraicCall)} | changes)
 
     @property
     def needs_trial(self) -> bool:

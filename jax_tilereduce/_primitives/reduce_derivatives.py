@@ -1,4 +1,4 @@
-"""Derivatives of a reduction: by the operator's backward rule, or through a tree of its `combine`."""
+"""Derivatives of a reduction: by the operator's backward rule, through a tree of its `combine`, or through its scan."""
 
 import dataclasses
 import functools
@@ -7,21 +7,27 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_tilereduce import _xla
+from jax_tilereduce._operators import arithmetic
 from jax_tilereduce._operators.base import Cotangents, is_inexact
 from jax_tilereduce._operators.guarded import Guarded, GuardedLift
 from jax_tilereduce._primitives import mesh
 from jax_tilereduce._primitives.algebraic import AlgebraicCall
 from jax_tilereduce._primitives.chunks import reduce_in_chunks
+from jax_tilereduce._primitives.scan import Scan
 from jax_tilereduce._primitives.tangents import Tangents, push_forward, restricted, sum_to
 from jax_tilereduce._tracing.varying import vary, varying_axes
+from jax_tilereduce._xla.segments import Segmenting
 from jax_tilereduce._xla.target import AS_WRITTEN
 from jax_tilereduce._xla.tiling import Tiling
-from pallas_kernels.core.arrays import Arrays, broadcast, is_static
+from pallas_kernels.core import stages
+from pallas_kernels.core.arrays import Arrays, all_of, broadcast, is_static
 from pallas_kernels.core.elements import Elements, Operands
+from pallas_kernels.core.finish import Running
+from pallas_kernels.core.grouping import Tiles
 from pallas_kernels.core.operation import Operation
-from pallas_kernels.core.stages import ToStates
 
 
 def closed_form(call: AlgebraicCall, operands: Operands, tangents: Operands) -> tuple[Arrays, Tangents]:
@@ -111,18 +117,42 @@ def as_written(call: AlgebraicCall, operands: Operands, tangents: Operands) -> t
 def _tangents(call: AlgebraicCall, _: Hashable, operands: Operands, tangents: Operands) -> Tangents:
     shape, operator, run = operands.elements.shape, call.operator, reduce_in_chunks
     hides = Tiling(shape, call.grouping).is_padded or operands.elements.where is not None or not is_static(shape)
-    # A sum has no tree that holds memory, and segments come in pieces already.
-    if operator.traits.additive or operands.bounds:
-        run, hides = functools.partial(_xla.run, target=AS_WRITTEN), hides or bool(operands.bounds)
+    hides = hides or bool(operands.bounds)
+    if operator.traits.additive:  # A sum has no tree that holds memory.
+        run = functools.partial(_xla.run, target=AS_WRITTEN)
+    elif operands.bounds:
+        run = functools.partial(_from_a_scan, call)
     guarded: Any = (GuardedLift if operator.traits.additive else Guarded)(operator) if hides else operator
 
     def reduce(operands: Operands) -> Arrays:
-        operation = Operation(operands, call.grouping, ToStates(guarded) if call.states else guarded)
+        operation = Operation(operands, call.grouping, stages.ToStates(guarded) if call.states else guarded)
         results = mesh.reduce_across(run, operation, call.across, operation.counts, AS_WRITTEN)
         return results[len(results) - len(call.algebra.output_dtypes) :]
 
     derivatives = push_forward(reduce, operands, tangents)[1]
     return tuple(mesh.total(jax.tree.map(lambda t: mesh.counted_once(t, call.across), derivatives), call.across))
+
+
+def _from_a_scan(call: AlgebraicCall, operation: Operation) -> Arrays:
+    """Runs an operation on segments, whose algebra is `Guarded`, by taking each one's state from the end of its scan.
+
+    A scan's derivative is one more scan. That of a reduction would hold `combine` many times, for each kind of piece.
+    """
+    if 0 in operation.shape or 0 in operation.counts:
+        return _xla.run(operation, AS_WRITTEN)
+    groups, (elements, _, captured, [offsets]) = Segmenting.of(operation), operation.operands
+    where = all_of(elements.where, groups.inside())
+    # In a scan every element lies in a segment, so the first and the last take in those that are hidden outside them.
+    number = groups.along(jnp.arange(offsets.shape[groups.axis]))
+    offsets = jnp.where(number == 0, 0, jnp.where(number == number.size - 1, operation.shape[groups.axis], offsets))
+    operands = Operands(Elements(elements.arrays, where), (), captured, (offsets,))
+
+    alone = call.with_parts(call.operator.parts, [False], states=True, across=())
+    running = alone.as_a(Scan, finish=Running(groups.axis))
+    totals = groups.totals(running(operands), call.operator.bind(captured).identity(), reverse=False)
+    anything = alone.with_parts([arithmetic.Any(np.dtype(bool), np.dtype(bool))])
+    states = broadcast((*anything(operands.over(Elements((where,)))), *totals), operation.counts)
+    return _xla.run(stages.merge(operation, states, Tiles.along([], call.grouping.rank)), AS_WRITTEN)
 
 
 _compiled_tangents = jax.jit(_tangents, static_argnums=(0, 1))

@@ -64,7 +64,7 @@ class Layout:
     """For segments, how many pieces of each kind take the place of tiles. None has more than `packets`."""
 
     def __post_init__(self) -> None:
-        """A planner that breaks one of these would leave results unwritten or elements unread, and nothing would say."""
+        """A planner that breaks one of these would silently leave results unwritten or elements unread."""
         assert self.geometry.kept[-1].size % self.abreast == 0, "packets must cover the last kept dim"
         assert self.splits * self.steps * self.team * self.unroll >= self.packets, "steps must cover a tile"
         assert self.threads % (self.team * self.span) == 0, "a team must lie in one block"
