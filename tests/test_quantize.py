@@ -41,6 +41,22 @@ def check_quantize(backend, x, dtype, tile, scale_dtype=np.float32):
     check(restored, exactly(values.astype(np.float64) * spread))
 
 
+@pytest.mark.xla
+@pytest.mark.parametrize("dtype", [E4M3, np.int8], ids=label)
+@pytest.mark.parametrize("scale_dtype", [np.float32, POWERS], ids=label)
+@pytest.mark.parametrize("source", [np.float32, jnp.bfloat16, np.float16], ids=label)
+def test_the_largest_floats_come_back_as_they_were(dtype, scale_dtype, source):
+    x = np.array([jnp.finfo(source).min, jnp.finfo(source).max], source)
+    restored = tr.dequantize(*tr.quantize(x, dtype, tile=2, scale_dtype=scale_dtype), tile=2, dtype=source)
+    check(restored, near(x, source))
+
+
+@pytest.mark.xla
+def test_what_is_far_too_large_for_its_dtype_comes_back_infinite():
+    quantized = tr.quantize(np.float32([1e5, 0]), np.int8, tile=2)
+    check(tr.dequantize(*quantized, tile=2, dtype=np.float16), exactly([np.inf, 0], np.float16))
+
+
 @pytest.mark.parametrize("dtype", LARGEST, ids=label)
 def test_formats(backend, dtype):
     check_quantize(backend, samples.normal((6, 70)) ** 3, dtype, (4, 32))

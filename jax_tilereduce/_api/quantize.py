@@ -99,7 +99,11 @@ def _dequantize(values: Array, scales: Array, dtype: np.dtype, axis: Any, tile: 
     if scales.shape != (counts := grouping.counts(values.shape)):
         raise ValueError(f"`scales` must have shape {counts}, one for each tile of {values.shape}, got {scales.shape}")
     work = jnp.promote_types(wide(inexact(scales.dtype)), wide(jax.dtypes.canonicalize_dtype(dtype)))
-    product = (values.astype(work) * Tiling(values.shape, grouping).spread(scales.astype(work))).astype(dtype)
+    values, scales = values.astype(work), Tiling(values.shape, grouping).spread(scales.astype(work))
+    # Rounding may have lifted the largest floats by up to an eighth, and they must come back finite.
+    product, largest = values * scales, float(jnp.finfo(jax.dtypes.canonicalize_dtype(dtype)).max)
+    is_near = jnp.abs(values * (scales / 2)) <= largest / 2 * 1.125
+    product = jnp.where(is_near, jnp.clip(product, -largest, largest), product).astype(dtype)
     if backend in ("auto", "xla"):  # Nothing is reduced, so XLA fuses it into its consumer.
         return product
     return submit("max", [product], axis=(), tile=None, where=None, backend=backend)
