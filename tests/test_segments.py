@@ -394,6 +394,22 @@ class TestMeshesAndExport:
         result = jax.export.export(jax.jit(call), platforms=["cpu", "cuda"])(*types).call(x, lengths)
         check(result, (expected_reduce("var", x, ids, 3), expected_scan("sum", x, ids, 3)))
 
+    @pytest.mark.parametrize("order", [np.asarray, shuffled], ids=["sorted", "unsorted"])
+    def test_export_with_a_symbolic_number_of_ids(self, order):
+        def call(x, ids):
+            return tr.max(x, segments=tr.Segments.from_ids(ids, 6, sorted=order is np.asarray))
+
+        shape = jax.export.symbolic_shape("n")
+        types = (jax.ShapeDtypeStruct(shape, dtype) for dtype in (np.float32, np.int32))
+        x, ids = samples.values((50,)), order(sorted_ids(50, 6))
+        check(jax.export.export(jax.jit(call))(*types).call(x, ids), expected_reduce("max", x, ids, 6))
+
+
+@pytest.mark.xla
+def test_lengths_may_be_a_list_of_traced_numbers():
+    total = jax.jit(lambda a, b: tr.sum(np.float32([1, 2, 4, 8]), segments=tr.Segments.from_lengths([a, 0, b])))
+    check(total(1, 3), exactly([1, 0, 14]))
+
 
 @pytest.mark.xla
 @pytest.mark.parametrize(
@@ -403,6 +419,7 @@ class TestMeshesAndExport:
         (lambda: tr.Segments.from_offsets([0, 5]), {}, ValueError, "past the end of axis 0"),
         (lambda: tr.Segments.from_lengths([3, 2]), {}, ValueError, "past the end of axis 0"),
         (lambda: tr.Segments.from_lengths([-1]), {}, ValueError, "negative"),
+        (lambda: tr.Segments.from_lengths([2**32 + 1, 2]), {}, ValueError, "more than int32 can hold"),
         (lambda: tr.Segments.from_ids(np.ones(4), 2), {}, TypeError, "`ids` must be integers"),
         (lambda: tr.Segments.from_ids([0, 1], 2), {}, ValueError, "2 ids, but axis 0 has length 4"),
         (lambda: tr.Segments.from_ids([1, 0, 0, 0], 2, sorted=True), {}, ValueError, "ids decrease"),

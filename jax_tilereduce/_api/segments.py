@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_tilereduce._api import arguments
 from jax_tilereduce._tracing.inline import inline_jit
-from jax_tilereduce._xla.segments import Segmenting, search_sorted
+from jax_tilereduce._xla.segments import Segmenting, count_below
 from pallas_kernels.core.arrays import Arrays, Shape, all_of
 from pallas_kernels.core.elements import Elements, Operands
 from pallas_kernels.core.grouping import Ragged
@@ -50,6 +50,8 @@ class Segments:
         lengths = _integers("lengths", lengths)
         if (known := _known(lengths)) is not None and (known < 0).any():
             raise ValueError(f"`lengths` must not be negative, got {known}")
+        if known is not None and known.sum(dtype=np.float64) > np.iinfo(known.dtype).max:
+            raise ValueError(f"`lengths` add up to more than {known.dtype} can hold")
         if isinstance(lengths, np.ndarray):
             return cls(np.insert(lengths, 0, 0).cumsum(dtype=lengths.dtype))
         return cls(jnp.cumulative_sum(lengths, dtype=lengths.dtype, include_initial=True))
@@ -75,11 +77,10 @@ class Segments:
 
 
 def _integers(name: str, x: Any) -> Any:
-    x = (
-        np.asarray(x, None if x else int)
-        if isinstance(x, list | tuple | range)
-        else arguments.checked_array(f"`{name}`", x)
-    )
+    if isinstance(x, list | tuple | range):
+        library: Any = jnp if any(isinstance(item, jax.core.Tracer) for item in x) else np
+        x = library.asarray(x, None if x else int)
+    x = arguments.checked_array(f"`{name}`", x)
     if not jnp.issubdtype(jnp.result_type(x), jnp.integer):
         raise TypeError(f"`{name}` must be integers, got {jnp.result_type(x)}")
     if jnp.ndim(x) != 1:
@@ -119,7 +120,7 @@ def _sorted_ids(ids: Array, count: int, in_order: bool) -> tuple[Array, Array | 
         ids, order = lax.sort_key_val(ids, jnp.arange(ids.shape[0]))
     else:
         ids = _padding_last(jnp, ids, count)
-    return search_sorted(ids, jnp.arange(count + 1, dtype=ids.dtype)), order
+    return count_below(ids, jnp.arange(count + 1, dtype=ids.dtype)), order
 
 
 _from_ids = inline_jit(_sorted_ids, static_argnums=(1, 2))
@@ -156,7 +157,7 @@ def by_device(segments: Segments, length: int, devices: int) -> tuple[Arrays, Ar
         return (local.reshape(-1),), None
     # Places keep their order on each device, and an offset counts that device's places before it.
     holder, places, order = lax.sort((order // share, jnp.arange(length, dtype=offsets.dtype), order), num_keys=2)
-    local = jax.vmap(search_sorted, (0, None))(places.reshape(devices, share), offsets)
+    local = jax.vmap(count_below, (0, None))(places.reshape(devices, share), offsets)
     return (local.reshape(-1), order - holder * share), order
 
 

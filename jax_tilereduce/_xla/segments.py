@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_tilereduce._tracing.varying import vary, varying_axes
 from jax_tilereduce._xla import algebraic
 from jax_tilereduce._xla.group import delayed
 from jax_tilereduce._xla.target import ANYWHERE, Target
@@ -30,10 +31,18 @@ _SCATTER_CHUNK = 64
 _SCATTERS = {lax.add: "add", lax.max: "max", lax.min: "min"}
 
 
-def search_sorted(x: jax.Array, values: jax.Array, side: str = "left") -> jax.Array:
-    """Unrolled, the bisection is one launch on a GPU, but can take half a minute to compile for a CPU."""
-    search = functools.partial(jnp.searchsorted, side=side)
-    return lax.platform_dependent(x, values, cpu=search, default=functools.partial(search, method="scan_unrolled"))
+def count_below(ascending: jax.Array, limits: jax.Array) -> jax.Array:
+    """For each limit, how many entries are less."""
+
+    def in_a_loop(ascending: jax.Array, limits: jax.Array) -> jax.Array:
+        none = vary(jnp.zeros_like(limits, np.int32), varying_axes((ascending, limits)))
+        return segments.bisect(lambda count: ascending[count - 1] < limits, ascending.size, none)
+
+    if not is_static(ascending.shape):
+        return in_a_loop(ascending, limits)
+    # Unrolled, the bisection is one launch on a GPU, but can take half a minute to compile for a CPU.
+    unrolled = functools.partial(jnp.searchsorted, method="scan_unrolled")
+    return lax.platform_dependent(ascending, limits, cpu=jnp.searchsorted, default=unrolled)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +75,7 @@ class Segmenting:
 
         def by_search(begins: jax.Array) -> jax.Array:
             rows = jnp.arange(count, dtype=begins.dtype) * step
-            return search_sorted(begins[1:], rows, "right")
+            return count_below(begins[1:], rows + 1)
 
         def by_counting(begins: jax.Array) -> jax.Array:
             """Several times as fast, but a GPU would need atomics."""

@@ -82,11 +82,12 @@ class _Pieces(Schedule):
         self.is_tail, self.segment = self.number < layout.tails, self.number - layout.tails
         row, count = (self.number + 1) * layout.packets, geometry.counts[geometry.kept[self._dim].axis]
         if layout.tails:
-            self.segment = unless(
-                thread.vote(~self.is_tail.any()),
-                lambda: jnp.where(self.is_tail, segments.owner(offset, count, row), self.segment),
-                self.segment,
-            )
+
+            def with_those_of_tails() -> jax.Array:
+                at_cut = segments.bisect(lambda index: offset(index) <= row, count - 1, jnp.zeros_like(row))
+                return jnp.where(self.is_tail, at_cut, self.segment)
+
+            self.segment = unless(thread.vote(~self.is_tail.any()), with_those_of_tails, self.segment)
         begin, end = offset(self.segment), offset(self.segment + 1)
         stop = jnp.where(self.is_tail, segments.tail_stop(begin, end, row), jnp.maximum(begin, end))
         stop = stop if self.active is None else jnp.where(self.active, stop, begin)

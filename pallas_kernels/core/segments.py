@@ -59,16 +59,16 @@ def tail_count(length: int, chunk: int) -> int:
     return (length + chunk - 1) // chunk - 1
 
 
-def owner(offset: Callable[[jax.Array], jax.Array], count: int, rows: jax.Array) -> jax.Array:
-    """The last of `count` segments whose `offset` is at most the row, or else the first, by bisection."""
+def bisect(holds: Callable[[jax.Array], jax.Array], highest: int, zeros: jax.Array) -> jax.Array:
+    """The last index up to `highest` at which a condition that never comes back still `holds`, or else 0."""
 
-    def bisect(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def halve(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         step, found = state
-        further = jnp.minimum(found + step, jnp.asarray(count - 1, found.dtype))
-        return step >> 1, jnp.where(offset(further) <= rows, further, found)
+        further = jnp.minimum(found + step, jnp.asarray(highest, found.dtype))
+        return step >> 1, jnp.where(holds(further), further, found)
 
-    first = 1 << (count.bit_length() - 1 if isinstance(count, int) else 30)
-    return lax.while_loop(lambda state: state[0] > 0, bisect, (jnp.asarray(first, rows.dtype), jnp.zeros_like(rows)))[1]
+    first = 1 << ((highest + 1).bit_length() - 1 if isinstance(highest, int) else 30)
+    return lax.while_loop(lambda state: state[0] > 0, halve, (jnp.asarray(first, zeros.dtype), zeros))[1]
 
 
 def starts(ids: jax.Array, axis: int, reverse: bool = False) -> jax.Array:
