@@ -64,6 +64,15 @@ def test_integers_count_as_floats(name):
     check(getattr(tr, name)(x), near(LAYERS[name](x), magnitude=4.0))
 
 
+@pytest.mark.xla
+def test_python_and_numpy_numbers_without_jit():
+    x, labels = samples.normal((2, 3), np.float64), np.array([0, 2])
+    with jax.disable_jit():
+        results = tr.layer_norm(x, 2.0), tr.softmax(x), tr.cross_entropy(x, labels, label_smoothing=0.1)
+    expected = layer_norm(x, 2.0), softmax(x), cross_entropy(x, labels, 0.1)
+    check(results, tuple(near(y, magnitude=2.0) for y in expected))
+
+
 EDGES = np.float32([[-INF, -INF, -INF, -INF], [INF, 3, INF, -INF], [0, -INF, 0, -INF], [5e7] * 4, [1, NAN, 2, 3]])
 SHARES = np.array([[0, 0, 0, 0], [0.5, 0, 0.5, 0], [0.5, 0, 0.5, 0], [0.25] * 4, [NAN] * 4])
 
@@ -224,6 +233,8 @@ X = np.ones((2, 3), np.float32)
         (lambda: tr.cross_entropy(X, X), TypeError, "`labels` must be integers"),
         (lambda: tr.cross_entropy(X, np.int32([0, 1, 2])), ValueError, r"shape \(2,\)"),
         (lambda: tr.cross_entropy(X, np.int32([0, 1]), label_smoothing=2), ValueError, "between 0 and 1"),
+        (lambda: tr.cross_entropy(X, np.int32([0, 1]), label_smoothing=jnp.array(2)), ValueError, "between 0 and 1"),
+        (lambda: tr.cross_entropy(X, np.int32([0, 1]), label_smoothing=X[:, 0]), ValueError, "must be a scalar"),
     ],
 )
 def test_errors(call, error, words):

@@ -256,3 +256,11 @@ def test_a_batch_of_initial_values_shares_one_reduction():
 def test_debug_nans_finds_none_in_clean_data(name, gradient):
     with jax.disable_jit(), jax.debug_nans(True):
         check(jax.grad(getattr(tr, name))(np.float32([1, 3])), exactly(gradient))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_debug_nans_and_infs_name_the_operation(wrap):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="in sum"):
+        jax.block_until_ready(wrap(tr.sum)(np.float32([np.inf, -np.inf])))
+    with jax.debug_infs(True), pytest.raises(FloatingPointError, match="in prod"):
+        jax.block_until_ready(wrap(tr.prod)(np.float32([1e30, 1e30])))

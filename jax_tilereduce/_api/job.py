@@ -72,7 +72,7 @@ def _run(job: Job, operands: Operands) -> Arrays:
     return tuple(jnp.squeeze(y, job.dropped) for y in results)
 
 
-_run_eagerly = inline_jit(_run, static_argnums=0)
+_run_eagerly = inline_jit(_run, static_argnums=(0,))
 
 
 def _bind(call: AlgebraicCall, operands: Operands) -> Arrays:

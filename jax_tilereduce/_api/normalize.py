@@ -134,11 +134,16 @@ def cross_entropy(
       reproducible: As in `reduce`.
       backend: As in `reduce`.
     """
-    if isinstance(label_smoothing, int | float) and not 0 <= label_smoothing <= 1:
-        raise ValueError(f"`label_smoothing` must be between 0 and 1, got {label_smoothing}")
-    smoothing = None if isinstance(label_smoothing, int | float) and label_smoothing == 0 else label_smoothing
-    arrays = _checked("cross_entropy", logits, labels=labels, label_smoothing=smoothing)
-    return _cross_entropy(*arrays, _Options.of(arguments.integer("axis", axis), reproducible, backend))
+    logits, labels, smoothing = _checked("cross_entropy", logits, labels=labels, label_smoothing=label_smoothing)
+    if np.ndim(smoothing):
+        raise ValueError(f"`label_smoothing` must be a scalar, got shape {np.shape(smoothing)}")
+    if smoothing is not None and not isinstance(smoothing, jax.core.Tracer):
+        if not 0 <= (share := float(jax.device_get(smoothing))) <= 1:
+            raise ValueError(f"`label_smoothing` must be between 0 and 1, got {share}")
+        smoothing = smoothing if share else None
+    return _cross_entropy(
+        logits, labels, smoothing, _Options.of(arguments.integer("axis", axis), reproducible, backend)
+    )
 
 
 def _checked(name: str, x: Any, **optional: Any) -> list[Any]:
@@ -226,7 +231,7 @@ def _norm(x: Array, scale: Any, bias: Any, epsilon: Array, centres: bool, option
     return normalize(op, x, *given.values(), apply=apply, map=lambda value, *_: value, **options._asdict())
 
 
-@functools.partial(inline_jit, static_argnums=3)
+@functools.partial(inline_jit, static_argnums=(3,))
 @standard_promotion()
 def _cross_entropy(logits: Array, labels: Array, smoothing: Array | None, options: _Options) -> Array:
     axis = arguments.canonical_axis(options.axis, logits.ndim)

@@ -175,7 +175,7 @@ def _serve(request: _Request, arrays: Sequence[Any], where: Any, initial: Any, s
     return restored((fitted.results.reshaped if isinstance(finish, Running) else fitted.results.arrays)(outputs))
 
 
-_cached = inline_jit(_serve, static_argnums=0)
+_cached = inline_jit(_serve, static_argnums=(0,))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -107,6 +107,9 @@ def _define(name: str) -> Primitive:
 
     @functools.partial(jax.jit, static_argnames=("call", "tree"))
     def compiled(*args: jax.Array, call: Call, tree: Any) -> Any:
+        # Having found one, `jax.debug_nans` calls this again without `jit`, to learn which operation made it.
+        if not any(isinstance(x, jax.core.Tracer) for x in args):
+            raise FloatingPointError(f"invalid value (nan or inf) encountered in {call.name}")
         return primitive.bind(*args, call=call, tree=tree)
 
     primitive.def_impl(jax.disable_jit(False)(compiled))
