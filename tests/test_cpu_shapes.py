@@ -140,6 +140,18 @@ def test_memory_stays_in_proportion(fn, arrays, mebibytes):
     assert temporary_bytes(fn, *arrays) <= mebibytes * 2**20
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="this XLA widens bfloat16 before it reduces any")
+def test_layers_store_no_widened_copy():
+    def layer_norm_step(x, scale, dy):
+        y, pull_back = jax.vjp(tr.layer_norm, x, scale)
+        return y, pull_back(dy)
+
+    x, most = ((4096, 4096), jnp.bfloat16), 8 * 2**20
+    assert temporary_bytes(tr.softmax, x) <= most
+    assert temporary_bytes(lambda x: tr.quantize(x, np.int8, tile=(1, 32)), x) <= most
+    assert temporary_bytes(layer_norm_step, x, ((4096,), np.float32), x) <= most
+
+
 @pytest.mark.parametrize("name", ["argmin", "var", "logsumexp"])
 @pytest.mark.parametrize("axis", [0, 1, None])
 def test_computed_elements_in_chunks(name, axis):

@@ -58,6 +58,13 @@ def test_large_input(name, axis):
 
 
 @pytest.mark.xla
+@pytest.mark.parametrize("rows", [40, 1200])
+def test_layer_norm_at_any_distance_from_zero(rows):
+    means = np.geomspace(0.1, 30_000, rows, dtype=np.float32)[:, None]
+    check_layer(backends.XLA, "layer_norm", means + samples.normal((rows, 500)))
+
+
+@pytest.mark.xla
 @pytest.mark.parametrize("name", LAYERS)
 def test_integers_count_as_floats(name):
     x = np.arange(12, dtype=np.int32).reshape(3, 4) ** 2 % 7

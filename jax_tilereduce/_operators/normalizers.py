@@ -1,6 +1,7 @@
 """Built-in operators with the results that an `apply` needs, in place of their usual one."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import jax
@@ -11,10 +12,11 @@ from jax import lax
 from jax_tilereduce._operators.extrema import MaxAbs
 from jax_tilereduce._operators.logsumexp import LogSumExp
 from jax_tilereduce._operators.norm import MeanSquare
-from jax_tilereduce._operators.variance import Spread, Var
+from jax_tilereduce._operators.variance import ShiftedSums, Spread, Var, level_step
 from pallas_kernels.core import floats
-from pallas_kernels.core.algebra import Traits
+from pallas_kernels.core.algebra import Estimate, Estimator, Traits
 from pallas_kernels.core.arrays import Arrays
+from pallas_kernels.core.group import Group
 
 
 class SoftmaxTerms(LogSumExp):
@@ -63,6 +65,9 @@ class LayerNormTerms(Var):
         """`apply` would give the pivot a second use."""
         return self
 
+    def estimator(self) -> Estimator:
+        return _AboutTheMean(self)
+
     @property
     def output_dtypes(self) -> tuple[np.dtype, ...]:
         return (self.accumulator,) * 4
@@ -73,6 +78,20 @@ class LayerNormTerms(Var):
         factor = jnp.broadcast_to(self.unit(total.level, -1), total.level.shape)
         variance = total.squares / jnp.maximum(total.count, 1).astype(self.accumulator)
         return factor, lax.stop_gradient(total.pivot) * factor, total.offset * factor, variance
+
+
+class _AboutTheMean(ShiftedSums):
+    """A norm uses the mean's rounding error too, which takes one more sum. Near zero it can do without."""
+
+    def anchored(self, values: Arrays, group: Group) -> Self:
+        return super().anchored((group.unshared(values[0]),), group)
+
+    def estimates(self, totals: Callable[[], Arrays], complete: bool) -> Iterator[Estimate]:
+        state, _ = self._state(totals())
+        is_near_zero = self._weight(state.count) * (state.pivot / 4) ** 2 <= state.squares
+        in_range = state.squares < level_step(state.squares.dtype) ** 2
+        yield state._replace(offset=jnp.zeros_like(state.offset)), is_near_zero & in_range
+        yield from super().estimates(totals, complete)
 
 
 class RmsNormTerms(MeanSquare):

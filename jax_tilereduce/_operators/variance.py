@@ -75,7 +75,7 @@ class Var(Builtin):
         return dataclasses.replace(self, is_lean=self.accumulator.kind == "f")
 
     def estimator(self) -> Estimator:
-        return _ShiftedSums(self)
+        return ShiftedSums(self)
 
     def combine(self, left: Arrays, right: Arrays) -> Arrays:
         state, gained = self.merged(Spread(*left), Spread(*right))
@@ -241,7 +241,7 @@ class Std(Var):
 
 
 @dataclasses.dataclass(frozen=True)
-class _ShiftedSums(Tally):
+class ShiftedSums(Tally):
     """The sums of the distances from the anchor, which is the mean of what it saw, and of their squares."""
 
     rounds: bool = False

@@ -79,8 +79,7 @@ class Normalize(AlgebraicCall, primitive="tile_normalize"):
                 operation,
                 backend.target,
             )
-        reduced = operands.elements.then(self.finish.reduced)
-        results = self._reduction.compute(operands._replace(elements=reduced), backend)
+        results = self._reduction.compute(operands._replace(elements=self._reduced(operands.elements)), backend)
         if not ragged:  # XLA can fuse this pass with what uses it.
             outputs = apply(
                 operation, results, Tiling(operation.shape, self.grouping, backend.target._replace(devices=1))
@@ -132,6 +131,12 @@ class Normalize(AlgebraicCall, primitive="tile_normalize"):
     @property
     def _reduction(self) -> Reduce:
         return self.as_a(Reduce, finish=Totals())
+
+    def _reduced(self, elements: Elements) -> Elements:
+        """Stored arrays stay so. Behind a formula XLA would have to round them, which on a CPU makes a copy."""
+        if elements.formula is None and isinstance(self.finish.reduced, Pick):
+            return Elements(self.finish.reduced(elements.arrays), elements.where, extent=elements.shape)
+        return elements.then(self.finish.reduced)
 
     def _in_two_steps(self, operands: Operands) -> Arrays:
         """For derivatives that have no rule here: of closed-over values, of users' operators, and of higher order."""

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_tilereduce._xla import blocks, cpu_chunks
+from jax_tilereduce._xla import blocks, cpu, cpu_chunks
 from jax_tilereduce._xla.cpu import CpuGroup, Windows
 from jax_tilereduce._xla.target import Target
 from jax_tilereduce._xla.tiling import Tiling, read
@@ -64,7 +64,8 @@ def apply(operation: Operation, results: Arrays, groups: Any) -> Arrays:
     """The second pass of an `Applied` finish, given the groups' `results` and their `Tiling` or `Segmenting`."""
     finish, of_groups = operation.finish, (operation.operands.captured, results)
     values, _, (captured, beside), restore = groups.beside(operation.elements, of_groups)
-    applied = finish.apply(captured, beside, values)
+    inputs = captured, beside, values
+    applied = cpu.applied(finish, *inputs) if groups.target.one_cpu else finish.apply(*inputs)
     return tuple(output.of(restore(x)) for output, x in zip(finish.outputs, applied, strict=True))
 
 
@@ -84,6 +85,10 @@ def _run(operation: Operation, target: Target) -> Arrays:
     if (estimate := next(estimates, None)) is not None:
         state, accurate = estimate
         return cpu_chunks.corrected(work.results(state), work.restored(accurate), lambda: in_chunks(operation))
+    # The sums of a derivative have terms in common, with each other or with the casts of the forward pass.
+    shares = len(operation.algebra.state_dtypes) > 1 or operation.elements.dtypes[0].itemsize < 4
+    if traits.additive and not traits.native and shares:
+        return in_chunks(operation)
     reads_once = traits.monoid or traits.additive or isinstance(operation.finish, Running)
     computes = operation.elements.formula or traits.costly_merge
     return in_chunks(operation) if computes and not reads_once else work.results(work.careful())

@@ -20,7 +20,7 @@ from jax_tilereduce._xla.group import XlaGroup
 from pallas_kernels.core import floats
 from pallas_kernels.core.algebra import Algebra, Estimate, Read
 from pallas_kernels.core.arrays import Arrays, Combine, Shape, broadcast, is_static
-from pallas_kernels.core.finish import Finish, Running
+from pallas_kernels.core.finish import Applied, Finish, Running
 from pallas_kernels.core.group import LONGEST_PRODUCT, Group
 from pallas_kernels.core.monoids import ADD, AND, MUL, Monoid, selects
 
@@ -78,6 +78,10 @@ class CpuGroup(XlaGroup):
         if self.first_value is None or self.valid is not None or self.size > _LARGE:
             return mean
         return self.first_value().astype(mean.dtype)
+
+    def unshared(self, x: jax.Array) -> jax.Array:
+        """XLA would store the widened elements."""
+        return lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x
 
     def plain_product(self, x: jax.Array) -> Arrays:
         """Short runs leave the range far more seldom than whole groups do."""
@@ -263,6 +267,21 @@ class Windows(CpuGroup):
 
     def _reduce(self, monoid: Monoid, x: jax.Array, dtype: np.dtype) -> jax.Array:
         return _windows(monoid, self.masked(x.astype(dtype), monoid.identity(dtype)), self.window)
+
+
+def applied(finish: Applied, captured: Arrays, results: Arrays, values: Arrays) -> Arrays:
+    """XLA stores whatever a reduction has in common with another pass, even a cast or a broadcast.
+
+    So each pass gets its inputs by a route of its own: the elementwise one through a rounding that changes nothing,
+    and each sum through one more barrier.
+    """
+    captured, results = lax.optimization_barrier((captured, results))
+    outputs = list(finish.apply(captured, results, tuple(map(floats.as_rounded, values))))
+    for i, output in enumerate(finish.outputs):
+        if output.summed:
+            captured, results, values = lax.optimization_barrier((captured, results, values))
+            outputs[i] = finish.apply(captured, results, values)[i]
+    return tuple(outputs)
 
 
 def top_k_without_keys(x: jax.Array, k: int, keyed: Callable[[], Arrays]) -> Arrays:

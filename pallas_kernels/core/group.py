@@ -53,6 +53,10 @@ class Group:
         """`x`, which several reductions are about to read. If a group has a NaN, it may become all NaN."""
         return x
 
+    def unshared(self, x: jax.Array) -> jax.Array:
+        """`x`, for a reduction that should share no work on it with those that follow."""
+        return x
+
     def rounded(self, product: jax.Array) -> jax.Array:
         """A product of each group that all its readers must see alike. A multiply-add would skip its rounding."""
         return lax.optimization_barrier(product)
