@@ -6,9 +6,10 @@ import samples
 from conformance import ARITHMETIC, BITWISE, EXTREMES, LOGICAL, check_reduce, check_scan, check_top_k
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from test_normalize import check_normalize
 
 EXAMPLES = {"xla": 80, "interpret": 5, "ptx": 20, "gpu": 30}
-LENGTHS = (1, 2, 3, 5, 8, 17, 32, 33, 100, 128, 129, 515)
+LENGTHS = (1, 2, 3, 5, 6, 7, 8, 17, 32, 33, 100, 128, 129, 515)
 MOST_ELEMENTS = 4000
 DTYPES = (np.float32, np.int32, jnp.bfloat16, np.float16, np.int8, np.uint16, np.bool_)
 
@@ -74,6 +75,12 @@ def reductions(draw):
 
 
 @st.composite
+def normalizations(draw):
+    case = draw(reductions())
+    return {"name": case.pop("names")} | {key: value for key, value in case.items() if key != "keepdims"}
+
+
+@st.composite
 def scans(draw):
     x = draw(arrays())
     return {
@@ -110,3 +117,7 @@ def test_scans(backend):
 
 def test_top_k(backend):
     for_examples(backend, selections(), check_top_k)
+
+
+def test_normalize(backend):
+    for_examples(backend, normalizations(), check_normalize)
