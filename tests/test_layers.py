@@ -58,6 +58,13 @@ def test_large_input(name, axis):
 
 
 @pytest.mark.xla
+def test_many_short_narrow_rows_one_of_which_needs_care():
+    x = samples.normal((12288, 16), jnp.bfloat16)
+    x[7] *= 1e30
+    check_layer(backends.XLA, "layer_norm", x)
+
+
+@pytest.mark.xla
 @pytest.mark.parametrize("rows", [40, 1200])
 def test_layer_norm_at_any_distance_from_zero(rows):
     means = np.geomspace(0.1, 30_000, rows, dtype=np.float32)[:, None]

@@ -108,8 +108,13 @@ class CpuGroup(XlaGroup):
             single = XlaGroup(self.reduced_shape, (), jax.tree.map(pick, group.valid), position)
             return broadcast(algebra.lift(tuple(map(pick, values)), single), self.reduced_shape)
 
+        # A tree, since XLA's time to compile a chain of costly merges can grow exponentially with its length.
+        def total(states: list[Arrays]) -> Arrays:
+            half = len(states) // 2
+            return algebra.combine(total(states[:half]), total(states[half:])) if half else states[0]
+
         indices = np.ndindex(*(self.shape[axis] for axis in self.axes))
-        return functools.reduce(algebra.combine, (state(*item) for item in enumerate(indices)))
+        return total([state(*item) for item in enumerate(indices)])
 
     def reduce(self, monoid: Monoid, x: jax.Array, dtype: np.dtype | None = None) -> jax.Array:
         dtype = x.dtype if dtype is None else dtype
