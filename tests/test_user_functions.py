@@ -1,5 +1,7 @@
 """What `map` and an `Operator` mean: the expression as written, on any back end and under any of JAX's settings."""
 
+import dataclasses
+
 import backends
 import jax
 import jax.numpy as jnp
@@ -64,6 +66,17 @@ class TestMergesThatMakeNanOfTwoIdentities:
     def test_reduce(self, backend, name, length, masked):
         x, where = samples.normal((3, length)), np.arange(length) % 100 > 90 if masked else None
         result = backend.run(lambda x: tr.reduce(TEXTBOOK[name], x, axis=1, where=where, backend=backend.name), x)
+        check(result, reference.reduce(name, x, 1, where=where))
+
+    @backends.compiled
+    def test_a_traced_identity(self, backend, name):
+        x, where = samples.normal((3, 100)), np.arange(100) % 20 > 16
+
+        def call(x, identity):
+            op = dataclasses.replace(TEXTBOOK[name], identity=identity)
+            return tr.reduce(op, x, axis=1, where=where, backend=backend.name)
+
+        result = backend.run(call, x, tuple(np.float32(TEXTBOOK[name].identity)))
         check(result, reference.reduce(name, x, 1, where=where))
 
     @backends.compiled

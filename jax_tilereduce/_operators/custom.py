@@ -202,7 +202,10 @@ class Custom(Part):
             return merged
         # For most operators this is a constant False, and the compiler drops the rest.
         spoils = ~self._same(self._identity_twice, identity := self._fixed_identity)
-        return choose(spoils & self._same(left, identity) & self._same(right, identity), identity, merged)
+        spoilt = spoils & self._same(left, identity) & self._same(right, identity)
+        if self.traced_identity.slots:  # As for a `jnp.eye` inside `jit`. XLA would repeat all that for each leaf.
+            spoilt = jax.lax.optimization_barrier(spoilt)
+        return choose(spoilt, identity, merged)
 
     def lift_initial(self, initial: Arrays) -> Arrays:
         return tuple(_cast(initial, self.states))
