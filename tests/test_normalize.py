@@ -100,6 +100,17 @@ def test_several_operators_a_map_and_a_closed_over_value(backend):
 
 
 @backends.compiled
+def test_only_an_iota_is_reduced_and_in_two_passes(backend):
+    x = samples.values((8, 70_000))
+
+    def call(x):
+        places, options = jax.lax.broadcasted_iota(np.int32, x.shape, 1), {"axis": 1, "backend": backend.name}
+        return tr.normalize("max", x, places, map=lambda _, i: i, apply=lambda last, v, i: (last - i, v), **options)
+
+    check(backend.run(call, x), (exactly(np.tile(np.arange(70_000)[::-1], (8, 1)), np.int32), exactly(x)))
+
+
+@backends.compiled
 def test_vmap_over_the_arrays_and_over_what_apply_closes_over(backend):
     x, gains = samples.values((5, 3, 40)), np.float32([1, 2, 4])
 

@@ -141,9 +141,8 @@ def cross_entropy(
         if not 0 <= (share := float(jax.device_get(smoothing))) <= 1:
             raise ValueError(f"`label_smoothing` must be between 0 and 1, got {share}")
         smoothing = smoothing if share else None
-    return _cross_entropy(
-        logits, labels, smoothing, _Options.of(arguments.integer("axis", axis), reproducible, backend)
-    )
+    options = _Options.of(arguments.integer("axis", axis), reproducible, backend)
+    return _cross_entropy(logits, labels, smoothing, options)
 
 
 def _checked(name: str, x: Any, **optional: Any) -> list[Any]:

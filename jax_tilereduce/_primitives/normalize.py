@@ -79,7 +79,8 @@ class Normalize(AlgebraicCall, primitive="tile_normalize"):
                 operation,
                 backend.target,
             )
-        results = self._reduction.compute(operands._replace(elements=self._reduced(operands.elements)), backend)
+        reduced = self._reduced(operands.elements, backend)
+        results = self._reduction.compute(operands._replace(elements=reduced), backend)
         if not ragged:  # XLA can fuse this pass with what uses it.
             outputs = apply(
                 operation, results, Tiling(operation.shape, self.grouping, backend.target._replace(devices=1))
@@ -132,10 +133,10 @@ class Normalize(AlgebraicCall, primitive="tile_normalize"):
     def _reduction(self) -> Reduce:
         return self.as_a(Reduce, finish=Totals())
 
-    def _reduced(self, elements: Elements) -> Elements:
-        """Stored arrays stay so. Behind a formula XLA would have to round them, which on a CPU makes a copy."""
-        if elements.formula is None and isinstance(self.finish.reduced, Pick):
-            return Elements(self.finish.reduced(elements.arrays), elements.where, extent=elements.shape)
+    def _reduced(self, elements: Elements, backend: Backend) -> Elements:
+        """For XLA, stored arrays stay so. Behind a formula it would have to round them, which on a CPU makes a copy."""
+        if backend.gpu is None and elements.formula is None and isinstance(self.finish.reduced, Pick):
+            return Elements(self.finish.reduced(elements.written_out().arrays), elements.where, extent=elements.shape)
         return elements.then(self.finish.reduced)
 
     def _in_two_steps(self, operands: Operands) -> Arrays:
