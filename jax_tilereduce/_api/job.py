@@ -13,7 +13,7 @@ from jax_tilereduce._primitives import mesh
 from jax_tilereduce._primitives.algebraic import AlgebraicCall
 from jax_tilereduce._primitives.mesh import Across
 from jax_tilereduce._tracing.function import Function
-from jax_tilereduce._tracing.inline import inline_jit
+from jax_tilereduce._tracing.inline import any_tracer, inline_jit
 from jax_tilereduce._tracing.replay import guard
 from jax_tilereduce._tracing.varying import vary
 from pallas_kernels.core.arrays import Arrays
@@ -34,10 +34,6 @@ class Job(NamedTuple):
     def run(self, operands: Operands) -> Arrays:
         # Equal jobs may differ in their users' derivative rules, so only those under no transformation share a trace.
         return (_run if any_tracer(operands) else _run_eagerly)(self, operands)
-
-
-def any_tracer(tree: Any) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
 def _run(job: Job, operands: Operands) -> Arrays:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jax_tilereduce._api import arguments, sharding
 from jax_tilereduce._api import segments as segmenting
-from jax_tilereduce._api.job import Job, any_tracer
+from jax_tilereduce._api.job import Job
 from jax_tilereduce._api.segments import Segments
 from jax_tilereduce._operators.base import Usage
 from jax_tilereduce._operators.fitting import Fitted, Operators
@@ -24,7 +24,7 @@ from jax_tilereduce._primitives.reduce import Reduce
 from jax_tilereduce._primitives.scan import Scan
 from jax_tilereduce._tracing import analysis
 from jax_tilereduce._tracing.function import Apply, Closures, Function, Map, trace_elementwise
-from jax_tilereduce._tracing.inline import inline_jit
+from jax_tilereduce._tracing.inline import any_tracer, inline_jit
 from jax_tilereduce._tracing.unroll import MOST_ENTRIES
 from jax_tilereduce._tracing.varying import varying_axes
 from pallas_kernels.core.arrays import Arrays, Shape

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_tilereduce._api import arguments
-from jax_tilereduce._tracing.inline import inline_jit
+from jax_tilereduce._tracing.inline import any_tracer, inline_jit
 from jax_tilereduce._xla.segments import Segmenting, count_below
 from pallas_kernels.core.arrays import Arrays, Shape, all_of
 from pallas_kernels.core.elements import Elements, Operands
@@ -78,7 +78,7 @@ class Segments:
 
 def _integers(name: str, x: Any) -> Any:
     if isinstance(x, list | tuple | range):
-        library: Any = jnp if any(isinstance(item, jax.core.Tracer) for item in x) else np
+        library: Any = jnp if any_tracer(x) else np
         x = library.asarray(x, None if x else int)
     x = arguments.checked_array(f"`{name}`", x)
     if not jnp.issubdtype(jnp.result_type(x), jnp.integer):

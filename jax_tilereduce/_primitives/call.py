@@ -14,6 +14,7 @@ from jax.interpreters import ad, batching
 from jax_tilereduce._primitives import lowering, partitioning
 from jax_tilereduce._primitives.choice import Backend, Rival
 from jax_tilereduce._primitives.tangents import Tangents
+from jax_tilereduce._tracing.inline import any_tracer
 from jax_tilereduce._tracing.varying import vary, varying_axes
 from pallas_kernels.core.arrays import Arrays, Shape
 from pallas_kernels.core.elements import Elements, Operands, broadcast_source
@@ -108,7 +109,7 @@ def _define(name: str) -> Primitive:
     @functools.partial(jax.jit, static_argnames=("call", "tree"))
     def compiled(*args: jax.Array, call: Call, tree: Any) -> Any:
         # Having found one, `jax.debug_nans` calls this again without `jit`, to learn which operation made it.
-        if not any(isinstance(x, jax.core.Tracer) for x in args):
+        if not any_tracer(args):
             raise FloatingPointError(f"invalid value (nan or inf) encountered in {call.name}")
         return primitive.bind(*args, call=call, tree=tree)
 

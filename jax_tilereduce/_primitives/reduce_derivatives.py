@@ -18,6 +18,7 @@ from jax_tilereduce._primitives.algebraic import AlgebraicCall
 from jax_tilereduce._primitives.chunks import reduce_in_chunks
 from jax_tilereduce._primitives.scan import Scan
 from jax_tilereduce._primitives.tangents import Tangents, push_forward, restricted, sum_to
+from jax_tilereduce._tracing.inline import any_tracer
 from jax_tilereduce._tracing.varying import vary, varying_axes
 from jax_tilereduce._xla.segments import Segmenting
 from jax_tilereduce._xla.target import AS_WRITTEN
@@ -100,8 +101,7 @@ def as_written(call: AlgebraicCall, operands: Operands, tangents: Operands) -> t
     rules = tuple(rule for fn in call.operator.functions for rule in fn.custom_rules())
     # Equal calls may differ in their users' derivative rules. `rules` tells the first derivatives apart,
     # and no further one is taken of concrete operands.
-    concrete = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands))
-    tangents_of = _compiled_tangents if concrete or not rules else _tangents
+    tangents_of = _tangents if rules and any_tracer(operands) else _compiled_tangents
     if call.states or not call.operator.traits.additive or (call.across and operands.captured):
         return call(operands), tangents_of(call, rules, operands, tangents)
 

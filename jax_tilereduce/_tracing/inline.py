@@ -1,4 +1,4 @@
-"""`jax.jit` for the library's entry points."""
+"""`jax.jit` for the library's entry points, and the test of whether a call is being traced."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,10 @@ import jax
 import jax.numpy as jnp
 
 _WHILE_TRACING = jax.Inline.JAX_EARLY if jax.__version_info__ >= (0, 11) else True
+
+
+def any_tracer(tree: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
 def inline_jit(fn: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> Callable[..., Any]:

@@ -33,13 +33,9 @@ _SCATTERS = {lax.add: "add", lax.max: "max", lax.min: "min"}
 
 def count_below(ascending: jax.Array, limits: jax.Array) -> jax.Array:
     """For each limit, how many entries are less."""
-
-    def in_a_loop(ascending: jax.Array, limits: jax.Array) -> jax.Array:
+    if not is_static(ascending.shape):  # `jnp.searchsorted` needs to know the length.
         none = vary(jnp.zeros_like(limits, np.int32), varying_axes((ascending, limits)))
         return segments.bisect(lambda count: ascending[count - 1] < limits, ascending.size, none)
-
-    if not is_static(ascending.shape):
-        return in_a_loop(ascending, limits)
     # Unrolled, the bisection is one launch on a GPU, but can take half a minute to compile for a CPU.
     unrolled = functools.partial(jnp.searchsorted, method="scan_unrolled")
     return lax.platform_dependent(ascending, limits, cpu=jnp.searchsorted, default=unrolled)
